@@ -1,0 +1,315 @@
+"""The array object."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from unidev._array.kernel_argument import KernelArgument
+from unidev._array.numpy_methods import NumPyMethods
+from unidev._array.state import Shared, State
+from unidev._array.storage import Storage
+from unidev._backends.base import Place
+from unidev._cuda.release import release_finished
+from unidev._cuda.streams import Stream
+from unidev._device import Device
+from unidev._dtypes import DType
+from unidev._exchange.lending import existing_record
+from unidev._memory.loans import Loan
+from unidev._observers import observers, report
+
+_Operator = Callable[["UniArray", Any], "UniArray"]
+_new = object.__new__
+
+
+def _operator(name: str) -> _Operator:
+    def operator(self: "UniArray", other: Any, /) -> "UniArray":
+        """Hot path: the first branch is `dispatch.binary`'s, repeated here to save a call."""
+        if type(other) is UniArray:
+            place, state, other_state = self._place, self._state, other._state
+            stream = place.current_stream()
+            if (
+                other._place is place
+                and (state is stream or state._reads_freely is stream)
+                and (other_state is stream or other_state._reads_freely is stream)
+            ):
+                native = place.ops[name](self._native, other._native)
+                if type(native) is not place.array_type:
+                    return wrapping.wrap_result(native, place, stream)
+                result = _new(UniArray)
+                result._native = native
+                result._place = place
+                result._state = stream
+                return result
+        elif type(other) not in operands.PYTHON_SCALARS and not operands.is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        return dispatch.binary(name, self, other)
+
+    return operator
+
+
+def _reflected(name: str) -> _Operator:
+    def operator(self: "UniArray", other: Any, /) -> "UniArray":
+        return dispatch.binary(name, other, self) if operands.is_operand(other) else NotImplemented
+
+    return operator
+
+
+def _in_place(name: str) -> _Operator:
+    def operator(self: "UniArray", other: Any, /) -> "UniArray":
+        if not operands.is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        inplace.update(name, self, other)
+        return self
+
+    return operator
+
+
+def _all_forms(name: str) -> tuple[_Operator, _Operator, _Operator]:
+    return _operator(name), _reflected(name), _in_place(name)
+
+
+class _UfuncProtocol:
+    """`__array_ufunc__`. NumPy reads it from the class; CuPy's operators yield only to an instance where it is None."""
+
+    def __get__(self, array: "UniArray | None", owner: type) -> Any:
+        if array is not None and array._place.ordinal is not None:
+            return None
+        from unidev._integrations.numpy_protocols import array_ufunc
+
+        return array_ufunc.__get__(array, owner)
+
+
+class UniArray(NumPyMethods, Storage, KernelArgument):
+    """An array of NumPy, CuPy, JAX or torch behind the Array API's array object. Make one with `unidev.asarray`.
+
+    Operations run on the array's own backend, and act in program order whichever streams they are on.
+    """
+
+    __slots__ = ("__weakref__", "_native", "_place", "_state")
+    _native: Any
+    _place: Place
+    _state: State
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a UniArray is made with unidev.asarray")
+
+    # The standard's attributes
+
+    @property
+    def dtype(self) -> DType:
+        """A NumPy dtype, on every backend."""
+        return self._place.backend.dtype_of(self._native)
+
+    @property
+    def device(self) -> Device:
+        """The backend and the place."""
+        return self._place.device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return tuple(self._native.shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._native.ndim  # type: ignore[no-any-return]
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._native.shape)
+
+    # The memory
+
+    @property
+    def backend(self) -> str:
+        """`"numpy"`, `"cupy"`, `"jax"` or `"torch"`."""
+        return self._place.backend.name
+
+    @property
+    def native(self) -> Any:
+        """The backend's own array, usable at once on its current stream."""
+        return handover.to(self, self._place.backend.name)
+
+    @property
+    def ptr(self) -> int:
+        """The address of the first element. It orders nothing and keeps nothing alive: use it inside `borrow`."""
+        return export.memory_layout(self).ptr
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in bytes."""
+        return export.memory_layout(self).strides
+
+    @property
+    def stream(self) -> Stream | None:
+        """The stream that last wrote the memory, or None on the host."""
+        return None if self._place.ordinal is None or self._place.sharded else export.owning_stream(self)
+
+    @property
+    def readonly(self) -> bool:
+        """Whether the memory at `ptr` must not be written, as JAX's must not: assignment there makes new memory."""
+        backend = self._place.backend
+        if backend.is_readonly(self._native):
+            return True
+        found = backend.find(self._native)
+        return isinstance(found, Loan) and found.readonly
+
+    def to(self, target: Any, *, dtype: Any = None, copy: bool | None = None, stream: Any = None) -> Any:
+        """A native array of `target`; see `unidev.to`."""
+        return handover.to(self, target, dtype=dtype, copy=copy, stream=stream)
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> "UniArray":
+        """This array on `device`, sharing its memory if that device can hold it."""
+        return handover.to_device(self, device, stream=stream)
+
+    def synchronize(self) -> None:
+        """Block until all work on this array's memory has finished, and release what was held for finished work."""
+        native, place = wrapping.unwrap(self)
+        place.backend.finish(native)
+        record = existing_record(native, place)
+        if record is not None and place.ordinal is not None:
+            for stream in {*record.pending_streams(), place.current_stream()}:
+                stream.synchronize()
+        release_finished()
+
+    def _leave_share(self) -> None:
+        if isinstance(self._state, Shared):
+            dispatch.take_own_copy(self)
+
+    # Protocols
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """The Array API namespace bound to this array's device."""
+        from unidev._namespace import namespace_at
+
+        return namespace_at(self._place, api_version)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A DLPack capsule. Until its deleter runs, the memory stays alive and counts as in use on `stream`."""
+        return export.to_capsule(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return export.dlpack_device(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return export.cuda_array_interface(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if self._place.ordinal is not None:
+            raise TypeError(f"this array is on {self.device}, and is never downloaded unasked; use to(x, 'numpy')")
+        return np.asarray(handover.to(self, "numpy", copy=copy), dtype, copy=False if copy is False else None)
+
+    __array_ufunc__ = _UfuncProtocol()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return native_operators.call_natively("torch", function, args, kwargs or {})
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        return native_operators.call_natively("cupy", kernel, args, kwargs)
+
+    # Conversions
+
+    def _element(self, name: str) -> Any:
+        """The one element, for a Python conversion. On a GPU the host waits for it."""
+        if self.size != 1 or (self.ndim and name != "bool"):
+            error = ValueError if name == "bool" else TypeError
+            raise error(f"only a 0-dimensional array converts to {name}, and this one has shape {self.shape}")
+        if observers and self._place.ordinal is not None:
+            report("host wait", self.dtype.itemsize, f"an array on {self.device} is converted to {name}")
+        return dispatch.run(lambda place, native: native.item(), (self,))
+
+    def __bool__(self, /) -> bool:
+        return bool(self._element("bool"))
+
+    def __int__(self, /) -> int:
+        return int(self._element("int"))
+
+    def __float__(self, /) -> float:
+        return float(self._element("float"))
+
+    def __complex__(self, /) -> complex:
+        return complex(self._element("complex"))
+
+    def __index__(self, /) -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError(f"only an integer array converts to an index, and this one is of {self.dtype}")
+        return int(self._element("an index"))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a 0-dimensional array has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["UniArray"]:
+        return (self[at] for at in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"UniArray(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+
+    # Indexing and operators
+
+    def __getitem__(self, key: Any, /) -> "UniArray":
+        return indexing.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        indexing.set_item(self, key, value)
+
+    def __abs__(self, /) -> "UniArray":
+        return dispatch.unary("abs", self)
+
+    def __invert__(self, /) -> "UniArray":
+        return dispatch.unary("bitwise_invert", self)
+
+    def __neg__(self, /) -> "UniArray":
+        return dispatch.unary("negative", self)
+
+    def __pos__(self, /) -> "UniArray":
+        return dispatch.unary("positive", self)
+
+    __add__, __radd__, __iadd__ = _all_forms("add")
+    __sub__, __rsub__, __isub__ = _all_forms("subtract")
+    __mul__, __rmul__, __imul__ = _all_forms("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _all_forms("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _all_forms("floor_divide")
+    __mod__, __rmod__, __imod__ = _all_forms("remainder")
+    __pow__, __rpow__, __ipow__ = _all_forms("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _all_forms("matmul")
+    __and__, __rand__, __iand__ = _all_forms("bitwise_and")
+    __or__, __ror__, __ior__ = _all_forms("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _all_forms("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _all_forms("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _all_forms("bitwise_right_shift")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __lt__ = _operator("less")
+    __le__ = _operator("less_equal")
+    __gt__ = _operator("greater")
+    __ge__ = _operator("greater_equal")
+    __hash__ = None  # type: ignore[assignment]
+
+
+# These need the class, so they come after it.
+from unidev._array import (  # noqa: E402
+    dispatch,
+    export,
+    handover,
+    indexing,
+    inplace,
+    native_operators,
+    operands,
+    wrapping,
+)

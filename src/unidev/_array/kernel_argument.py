@@ -1,0 +1,5 @@
+"""What kernel compilers ask of an argument."""
+
+
+class KernelArgument:
+    __slots__ = ()

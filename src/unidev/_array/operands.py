@@ -1,0 +1,105 @@
+"""The rule for mixed operands: which backend runs an operation, and how the others' arrays get there."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unidev._array.array import UniArray
+from unidev._array.wrapping import current_native, public_native, wrap
+from unidev._backends.base import Place
+from unidev._backends.registry import backend_of_type, host_place, resolve_place
+from unidev._device import BACKEND_NAMES
+from unidev._dtypes import IS_SUPPORTED, DType, kind_rank, promote, supported
+from unidev._errors import ExchangeError
+from unidev._exchange.foreign import admit, is_array
+from unidev._exchange.transfer import hand_over
+
+PYTHON_SCALARS = frozenset((bool, int, float, complex))
+
+
+def is_scalar(obj: Any) -> bool:
+    return isinstance(obj, int | float | complex) or (isinstance(obj, np.generic) and IS_SUPPORTED[obj.dtype])
+
+
+def is_operand(obj: Any) -> bool:
+    """Whether an operator takes `obj`. An array that has operators of its own, as in xarray or Dask, gets its turn."""
+    cls = type(obj)
+    if cls is UniArray or backend_of_type[cls] is not None or is_scalar(obj):
+        return True
+    return not hasattr(cls, "__array_ufunc__") and not isinstance(obj, bytes) and is_array(obj)
+
+
+def as_operand(obj: Any) -> Any:
+    """An array as a `UniArray`; a scalar or None as it is."""
+    if type(obj) is UniArray or obj is None or is_scalar(obj):
+        return obj
+    return wrap_operand(obj)
+
+
+def wrap_operand(obj: Any) -> UniArray:
+    native, place = admit(obj)
+    dtype = place.backend.dtype_of(native)
+    if not IS_SUPPORTED[dtype]:
+        native = hand_over(native, place, place, supported(dtype))
+    return wrap(native, place)
+
+
+def choose_place(arrays: Sequence[UniArray], default: Place | None = None) -> Place:
+    """Where an operation on `arrays` runs. Their order never matters."""
+    places = {array._place for array in arrays}
+    if len(places) <= 1:
+        return places.pop() if places else default or host_place()
+    traced = {array._place for array in arrays if array._place.backend.is_traced(array._native)}
+    require_together(places)
+    if len({place.backend for place in traced}) > 1:
+        raise ExchangeError(
+            "one operand is a JAX tracer and another a tensor that needs a gradient, and neither can leave its "
+            "framework; use unidev.runs_on, or detach() the tensor"
+        )
+    ranked = sorted(traced or {place for place in places if place.sharded} or places, key=_rank)
+    dtypes = _needed_dtypes(array.dtype for array in arrays)
+    for place in ranked:
+        if all(place.abilities().holds[dtype] for dtype in dtypes):
+            return place
+    return ranked[0]
+
+
+def _rank(place: Place) -> tuple[int, bool, int]:
+    return BACKEND_NAMES.index(place.backend.name), not place.sharded, place.device.index or 0
+
+
+def _needed_dtypes(operand_dtypes: Iterable[DType]) -> set[DType]:
+    """The operands' dtypes, and what the standard promotes each family of them to."""
+    dtypes = set(operand_dtypes)
+    pairs = {promote(first, second) for first in dtypes for second in dtypes}
+    return {dtype for dtype in pairs if dtype is not None}
+
+
+def require_together(places: Iterable[Place]) -> None:
+    """Memory never moves between the host and a GPU, or between GPUs, unless the user asks."""
+    by_memory = {place.ordinal: place for place in places}
+    if len(by_memory) > 1:
+        names = " and ".join(sorted(str(place.device) for place in by_memory.values()))
+        raise ValueError(f"the operands are on {names}, whose memories do not mix; move one with to_device")
+
+
+def native_at(array: UniArray, place: Place, *, traced: bool = False) -> Any:
+    """An operand of another backend as a native array of `place`, for reading. `traced`: the operation is."""
+    origin = array._place
+    if origin.backend is place.backend:
+        return current_native(array)
+    if place.sharded:
+        place = resolve_place(place.backend.name, origin)
+    # A trace keeps its constants, and JAX on the CPU reads late, with no stream to hold a native write back.
+    copy = True if place.backend.immutable and (traced or place.ordinal is None) else None
+    return hand_over(public_native(array), origin, place, None, copy, None, writable=False)
+
+
+def scalar_at(scalar: Any, place: Place) -> Any:
+    """Only NumPy knows its scalars; to the other backends they are Python's."""
+    if type(scalar) in PYTHON_SCALARS or scalar is None or place is host_place():
+        return scalar
+    if isinstance(scalar, np.generic):
+        return (bool, int, float, complex)[kind_rank(scalar.dtype)](scalar)
+    return scalar

@@ -1,0 +1,5 @@
+"""Copying and pickling."""
+
+
+class Storage:
+    __slots__ = ()

@@ -1,0 +1,130 @@
+"""CuPy."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
+from cupy.cuda.memory import PooledMemory
+
+from unidev import _dtypes
+from unidev._backends.base import Abilities, Backend, Place
+from unidev._cuda.streams import PER_THREAD, Stream, stream_at
+from unidev._device import Target
+from unidev._dtypes import DType
+from unidev._memory.layout import Layout
+from unidev._memory.loans import Loan
+from unidev._memory.owners import anchored, find_anchored
+from unidev._memory.record import Record
+
+_HOLDS = _dtypes.membership(_dtypes.NAMES.difference(_dtypes.FLOAT8_NAMES))
+
+
+def _current_stream_getter(ordinal: int) -> Callable[[], Stream]:
+    last: tuple[object, Any] = (None, None)
+
+    def current_stream() -> Stream:
+        """Hot path."""
+        nonlocal last
+        native = get_current_stream(ordinal)
+        seen, stream = last
+        if native is not seen:
+            stream = stream_at(native.ptr, ordinal, native)
+            if native.ptr != PER_THREAD:
+                last = native, stream
+        return stream  # type: ignore[no-any-return]
+
+    return current_stream
+
+
+class CuPyBackend(Backend):
+    name = "cupy"
+    array_type = cupy.ndarray
+    namespace_name = "array_api_compat.cupy"
+
+    @functools.cached_property
+    def _gpus(self) -> int:
+        return int(cupy.cuda.runtime.getDeviceCount()) if cupy.cuda.is_available() else 0
+
+    def count(self, kind: str) -> int:
+        return self._gpus if kind == "cuda" else 0
+
+    def _make_place(self, kind: str, number: int) -> Place:
+        abilities = Abilities("cupy", number, _HOLDS)
+        device = cupy.cuda.Device(number)
+        return Place(self, f"cupy:cuda:{number}", device, lambda: abilities, _current_stream_getter(number))
+
+    def current_gpu(self) -> int:
+        return int(cupy.cuda.runtime.getDevice())
+
+    def default_place(self) -> Place:
+        return self.place("cuda", self.current_gpu() if self._gpus else 0)
+
+    def target_of(self, device: Any) -> Target | None:
+        return Target("cupy", "cuda", device.id) if isinstance(device, cupy.cuda.Device) else None
+
+    def admit(self, native: Any) -> tuple[Any, Place]:
+        if type(native) is not cupy.ndarray:
+            native = native.view(type=cupy.ndarray)
+        if not _HOLDS[native.dtype]:
+            raise _dtypes.unsupported(native.dtype)
+        return native, self.place("cuda", native.data.device_id)
+
+    def layout(self, native: Any, place: Place) -> Layout:
+        return Layout(native.data.ptr, native.shape, native.strides, native.dtype, place.ordinal)
+
+    def find(self, native: Any) -> Record | Loan | None:
+        memory = native.data.mem
+        if type(memory) is PooledMemory:
+            return getattr(memory, "_unidev_record", None)
+        if type(memory) is _LentMemory:
+            return memory.loan
+        return find_anchored(_root(native), memory)
+
+    def attach(self, native: Any, home: Stream) -> Record:
+        memory = native.data.mem
+        if type(memory) is PooledMemory:
+            return memory.__dict__.setdefault("_unidev_record", Record(home))  # type: ignore[no-any-return]
+        return anchored(_root(native), home, memory)
+
+    def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
+        """Hot path."""
+        low, high = layout.extent()
+        memory = _LentMemory(low, high - low, None, place.ordinal)
+        memory.loan = loan
+        return cupy.ndarray(layout.shape, layout.dtype, MemoryPointer(memory, layout.ptr - low), layout.strides)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:
+        return self._on(place, cupy.empty)(shape, dtype)
+
+    def copy(self, native: Any, dtype: DType, place: Place) -> Any:
+        if dtype == native.dtype:
+            return self._on(place, native.copy)()
+        return self._on(place, native.astype)(dtype, order="C")
+
+    def function(self, name: str, place: Place) -> Callable[..., Any]:
+        return self._on(place, super().function(name, place))
+
+    def _on(self, place: Place, function: Callable[..., Any]) -> Callable[..., Any]:
+        """CuPy works on the current GPU, whichever one its operands are on."""
+        if self._gpus == 1:
+            return function
+
+        def on_its_gpu(*args: Any, **kwargs: Any) -> Any:
+            with cupy.cuda.Device(place.ordinal):
+                return function(*args, **kwargs)
+
+        return on_its_gpu
+
+
+class _LentMemory(UnownedMemory):
+    __slots__ = ("loan",)
+    loan: Loan
+
+
+def _root(native: Any) -> Any:
+    return native if native.base is None else native.base
+
+
+BACKEND = CuPyBackend()

@@ -1,0 +1,294 @@
+"""JAX. Its shares of mutable memory are in `jax_shares`, and its callbacks in `jax_callback`."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxlib import _jax
+
+from unidev import _dtypes
+from unidev._backends import jax_shares
+from unidev._backends.base import Abilities, Backend, Holder, Place
+from unidev._backends.jax_callback import compute_stream_handle
+from unidev._cuda.streams import HOST, Stream, order, stream_at, usable_handle
+from unidev._cuda.transfers import STAGED_UPLOAD_FROM
+from unidev._device import Target
+from unidev._dtypes import DType
+from unidev._errors import ExchangeError, UnsupportedTypeError
+from unidev._memory import dlpack
+from unidev._memory.layout import Layout, row_major_strides
+from unidev._memory.loans import Loan
+from unidev._memory.record import Record
+from unidev._observers import observers, report
+
+# XLA checks the GPU's alignment only when it runs a computation.
+_ALIGNMENT = {"cpu": 64, "cuda": 16}
+_HOLDS_WITHOUT_X64 = _dtypes.membership(_dtypes.NAMES.difference(dtype.name for dtype in _dtypes.NARROWER))
+
+
+class _Export:
+    """Keeps a JAX array's memory. The capsule stops it being donated or deleted meanwhile."""
+
+    __slots__ = ("array", "capsule")
+
+    def __init__(self, array: Any, capsule: Any) -> None:
+        self.array, self.capsule = array, capsule
+
+
+class _Offer:
+    """A capsule in the form that `jax.dlpack.from_dlpack` takes."""
+
+    def __init__(self, capsule: Any, place: Place) -> None:
+        self._capsule, self._place = capsule, place
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if self._place.ordinal is None:
+            return dlpack.CPU, self._place.native_device.local_hardware_id
+        return dlpack.CUDA, self._place.ordinal
+
+    def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
+        if stream is not None and self._place.ordinal is not None:
+            order(stream_at(stream, self._place.ordinal), self._place.current_stream())
+        return self._capsule
+
+
+def _public_import(capsule: Any, place: Place) -> Any:
+    return jax.dlpack.from_dlpack(_Offer(capsule, place))
+
+
+def _private_import(capsule: Any, place: Place) -> Any:
+    # With no stream named, the array is defined by the work queued on the compute stream so far.
+    return _jax.dlpack_managed_tensor_to_buffer(capsule, place.native_device, stream=None, copy=False)
+
+
+def _public_export(array: Any, stream: int | None) -> Any:
+    return array.__dlpack__(stream=stream)
+
+
+_import_capsule = _private_import if hasattr(_jax, "dlpack_managed_tensor_to_buffer") else _public_import
+_export_capsule = getattr(_jax, "buffer_to_dlpack_managed_tensor", _public_export)
+
+# The barrier keeps `jit` from handing its argument back as it is.
+_copy = jax.jit(lambda x, dtype: jax.lax.optimization_barrier(x.astype(dtype)), static_argnums=1)
+_redefine = jax.jit(jax.lax.optimization_barrier, donate_argnums=0)
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    array_type = getattr(_jax, "ArrayImpl", jax.Array)
+    namespace_name = "jax.numpy"
+    immutable = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._place_of_sharding: dict[Any, Place] = {}
+        self._odd_places: dict[tuple[str, str], Place] = {}
+
+    @functools.cache  # noqa: B019
+    def _devices(self, kind: str) -> dict[int, Any]:
+        try:
+            devices = jax.local_devices(backend=kind)
+        except RuntimeError:
+            return {}
+        return {device.local_hardware_id if kind == "cuda" else at: device for at, device in enumerate(devices)}
+
+    def count(self, kind: str) -> int:
+        return max(self._devices(kind), default=-1) + 1
+
+    def _make_place(self, kind: str, number: int) -> Place:
+        device, ordinal = self._devices(kind)[number], number if kind == "cuda" else None
+        wide = Abilities(
+            "jax", ordinal, _dtypes.IS_SUPPORTED, _ALIGNMENT[kind], negative_strides=False, gaps=False, immutable=True
+        )
+        narrow = dataclasses.replace(wide, holds=_HOLDS_WITHOUT_X64, narrower=_dtypes.NARROWER)
+        stream = HOST
+        if ordinal is not None:
+            stream = stream_at(compute_stream_handle(device), ordinal)
+            stream._may_capture = False
+        x64 = jax.enable_x64
+        return Place(self, f"jax:{kind}:{number}", device, lambda: wide if x64.value else narrow, lambda: stream)
+
+    def current_gpu(self) -> int:
+        default = self.default_place().ordinal
+        return min(self._devices("cuda")) if default is None else default
+
+    def default_place(self) -> Place:
+        default = jax.config.jax_default_device
+        if default is None or isinstance(default, str):
+            default = jax.local_devices(backend=default)[0]
+        return self.place(*self._name_of(default))
+
+    def _name_of(self, device: Any) -> tuple[str, int]:
+        for kind in _ALIGNMENT:
+            for number, candidate in self._devices(kind).items():
+                if candidate == device:
+                    return kind, number
+        raise UnsupportedTypeError(f"unidev does not support JAX's device {device}; pass numpy.asarray(x)")
+
+    def target_of(self, device: Any) -> Target | None:
+        return Target("jax", *self._name_of(device)) if isinstance(device, jax.Device) else None
+
+    def admit(self, native: Any) -> tuple[Any, Place]:
+        """Hot path."""
+        if not _dtypes.IS_SUPPORTED[native.dtype]:
+            if jax.dtypes.issubdtype(native.dtype, jax.dtypes.prng_key):
+                raise UnsupportedTypeError("this is a JAX random key, not an array; pass jax.random.key_data(x)")
+            raise _dtypes.unsupported(native.dtype)
+        if type(native) is not self.array_type and self.is_traced(native):
+            return native, self.default_place()
+        if native.is_deleted():
+            raise _deleted()
+        return native, self._place_of_sharding.get(native.sharding) or self._place_at(native.sharding)
+
+    def _place_at(self, sharding: Any) -> Place:
+        kind, number = self._name_of(min(sharding.addressable_devices, key=lambda device: device.id))
+        place = self.place(kind, number)
+        if len(sharding.device_set) > 1:
+            ordinal = place.ordinal
+            place = self._odd_places.setdefault(("sharded", kind), Place(self, "jax", None, place.abilities))
+            place.sharded, place.ordinal = True, ordinal
+        elif kind == "cuda" and sharding.memory_kind == "pinned_host":
+            host = self.place("cpu", 0)
+            pinned = Place(self, "jax:cpu", host.native_device, host.abilities)
+            place = self._odd_places.setdefault(("pinned", kind), pinned)
+        self._place_of_sharding[sharding] = place
+        return place
+
+    def is_traced(self, native: Any) -> bool:
+        return isinstance(native, jax.core.Tracer)
+
+    def check_can_leave(self, native: Any) -> None:
+        if self.is_traced(native):
+            raise ExchangeError(
+                "this is a JAX tracer, which has no memory to hand over; "
+                "to call another framework under jit, vmap or grad, use unidev.runs_on"
+            )
+        if native.is_deleted():
+            raise _deleted()
+
+    def layout(self, native: Any, place: Place) -> Layout:
+        self.check_can_leave(native)
+        if place.sharded:
+            raise ExchangeError("this array is sharded over several devices; gather it on one with to_device")
+        order = native.format.layout.major_to_minor if native.format.layout else range(native.ndim)
+        ordered = row_major_strides(tuple(native.shape[axis] for axis in order), native.dtype.itemsize)
+        strides = tuple(stride for _, stride in sorted(zip(order, ordered, strict=True)))
+        return Layout(native.unsafe_buffer_pointer(), native.shape, strides, native.dtype, place.ordinal, True)
+
+    def find(self, native: Any) -> Record | Loan | None:
+        if self.is_traced(native):
+            return None
+        share = jax_shares.share_of(native)
+        return (share and share()) or getattr(native, "_unidev_record", None)
+
+    def attach(self, native: Any, home: Stream) -> Record:
+        record = Record(home)
+        record.immutable = True
+        if not self.is_traced(native):
+            native._unidev_record = record
+        return record
+
+    def export(self, native: Any, place: Place, stream: Stream) -> tuple[Layout, Record, object]:
+        """JAX orders `stream` after the computation that defines the array; on the CPU it waits. Hot path."""
+        if type(native) is not self.array_type or native.is_deleted():
+            self.check_can_leave(native)
+        if stream is HOST:
+            capsule = _export_capsule(native, None)
+        else:
+            if observers and stream is not place.current_stream():
+                report("stream wait", 0, f"{stream} waits for the JAX computation that defines the array")
+            capsule = _export_capsule(native, usable_handle(stream))
+        shape, dtype = native.shape, native.dtype
+        ptr, strides = dlpack.peek(capsule, len(shape), dtype.itemsize)
+        layout = Layout(ptr, shape, strides or row_major_strides(shape, dtype.itemsize), dtype, place.ordinal, True)
+        share = jax_shares.share_of(native, ptr)
+        if share is not None and (loan := share()) is not None:
+            return layout, loan.record, loan.keeper
+        record = getattr(native, "_unidev_record", None)
+        if record is None:
+            record = Record(place.current_stream())
+            record.immutable = True
+            record.writers = (stream,)
+        else:
+            record.observe(stream)
+        return layout, record, _Export(native, capsule)
+
+    def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
+        """Hot path."""
+        if 1 in layout.shape and layout.is_row_major():
+            # The stride of an axis of length 1 is arbitrary, but XLA would take it for a layout of its own.
+            layout.strides = row_major_strides(layout.shape, layout.dtype.itemsize)
+        array = _import_capsule(dlpack.legacy_capsule(layout, loan), place)
+        jax_shares.open_share(layout, loan, place, array)
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:
+        with self.untraced():
+            return jnp.zeros(shape, dtype, device=place.native_device)
+
+    def copy(self, native: Any, dtype: DType, place: Place) -> Any:
+        if self.is_traced(native):
+            return native.astype(dtype)
+        # An array made while x64 was on keeps its width.
+        with self.untraced(), jax.enable_x64(jax.enable_x64.value or native.dtype in _dtypes.NARROWER):
+            return _copy(native, dtype)
+
+    def upload(self, host: np.ndarray[Any, Any], ptr: int, place: Place) -> Any:
+        if host.nbytes >= STAGED_UPLOAD_FROM:
+            return self.seal(super().upload(host, ptr, place))
+        with self.untraced():
+            return jax.device_put(host.copy(), place.native_device)  # It reads its argument after it has returned.
+
+    def move(self, native: Any, place: Place) -> Any:
+        if self.is_traced(native):
+            return jax.device_put(native, place.native_device)
+        with self.untraced():
+            return jax.device_put(native, jax.sharding.SingleDeviceSharding(place.native_device), may_alias=False)
+
+    def watch(self, native: Any, holder: Holder) -> Record | None:
+        share = None if self.is_traced(native) else jax_shares.share_of(native)
+        return None if share is None else share.add_holder(holder)
+
+    def expect_share(self, layout: Layout, loan: Loan, place: Place) -> None:
+        jax_shares.open_share(layout, loan, place, None)
+
+    def end_share(self, native: Any) -> None:
+        share = getattr(native, "_unidev_share", None)
+        if share is not None:
+            share.end()
+
+    def end_export(self, native: Any, keeper: object) -> None:
+        # On the CPU an export only makes JAX skip a donation, and freed memory there would crash a late reader.
+        if isinstance(keeper, _Export) and keeper.array is native and native.platform() != "cpu":
+            keeper.capsule = None
+
+    def seal(self, native: Any, keeper: object = None) -> Any:
+        if native.platform() == "cpu":
+            return native
+        self.end_export(native, keeper)
+        with self.untraced(), jax.enable_x64(jax.enable_x64.value or native.dtype in _dtypes.NARROWER):
+            sealed = _redefine(native)
+        if isinstance(keeper, _Export):
+            keeper.array = sealed
+        return sealed
+
+    def finish(self, native: Any) -> None:
+        if not self.is_traced(native):
+            native.block_until_ready()
+
+    def untraced(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.core.eval_context()  # type: ignore[no-any-return]
+
+
+def _deleted() -> ExchangeError:
+    return ExchangeError(
+        "this JAX array has been deleted: it was donated, or it shared memory that was then written or borrowed; "
+        "keep a value with to(x, 'jax', copy=True), or wrap it with unidev.asarray before that happens"
+    )
+
+
+BACKEND = JaxBackend()

@@ -1,0 +1,111 @@
+"""JAX arrays on another framework's memory, and how such a share ends before that memory changes."""
+
+import functools
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from unidev._backends.base import Holder, Place
+from unidev._memory.layout import Layout
+from unidev._memory.loans import Loan
+from unidev._memory.record import Record
+from unidev._observers import observers, report
+
+
+class Share(weakref.ref[Loan]):
+    """Refers weakly to the loan, which lives for as long as XLA holds the buffer."""
+
+    __slots__ = ("array", "ended", "holders", "layout", "place")
+    array: weakref.ref[Any] | None
+    ended: bool
+    holders: weakref.WeakValueDictionary[int, Holder] | None
+    layout: Layout
+    place: Place
+
+    def add_holder(self, holder: Holder) -> Record | None:
+        loan = self()
+        if loan is None or self.ended:
+            return None
+        if self.holders is None:
+            self.holders = weakref.WeakValueDictionary()
+        self.holders[id(holder)] = holder
+        return loan.record
+
+    def end(self) -> None:
+        """Give each wrapper a copy, delete the array, and order what follows after JAX's pending reads."""
+        loan = self()
+        if loan is None or self.ended:
+            return
+        for holder in list(self.holders.values()) if self.holders else ():
+            holder._leave_share()
+        if self.place.ordinal is None:
+            _drain(self.place.native_device)
+        array = None if self.array is None else self.array()
+        for alias in [array] if array is not None and not array.is_deleted() else self._aliases():
+            alias.delete()  # This takes JAX's other arrays on the same buffer with it.
+        self.ended = True
+        _forget(self)
+        loan.close()
+
+    before_write = end
+
+    def _aliases(self) -> list[Any]:
+        """With its first array gone, the buffer is held by a pending computation or by an alias, as from device_put."""
+        layout = self.layout
+        return [
+            array
+            for array in jax.live_arrays(self.place.native_device.platform)
+            if array.shape == layout.shape and _pointer_if_free(array) == layout.ptr
+        ]
+
+
+# The newest share of mutable memory at each address, by which its aliases are recognised.
+_newest: dict[int, Share] = {}
+
+
+def _forget(share: Share, newest: dict[int, Share] = _newest) -> None:
+    if newest.get(share.layout.ptr) is share:
+        newest.pop(share.layout.ptr, None)
+
+
+def open_share(layout: Layout, loan: Loan, place: Place, array: Any) -> None:
+    """Note that JAX holds `loan`, in `array` if that is known. Hot path."""
+    share = Share(loan, _forget)
+    share.layout, share.place, share.holders, share.ended, share.array = layout, place, None, False, None
+    if array is not None:
+        share.array = weakref.ref(array)
+        array._unidev_share = share
+    if not loan.record.immutable:
+        _newest[layout.ptr] = share
+        loan.record.add_guest(id(loan), share)
+
+
+def share_of(array: Any, ptr: int | None = None) -> Share | None:
+    """The share that a concrete array belongs to. Hot path."""
+    share: Share | None = getattr(array, "_unidev_share", None)
+    if share is None and _newest:
+        share = _newest.get(ptr or _pointer_if_free(array))
+    return share
+
+
+def _pointer_if_free(array: Any) -> int:
+    """The array's address, or 0 if it has none or the CPU would have to wait for it, as it never does for a share."""
+    if array.is_deleted() or len(array.sharding.device_set) > 1 or not (array.is_ready() or array.platform() != "cpu"):
+        return 0
+    return int(array.unsafe_buffer_pointer())
+
+
+@functools.cache
+def _fence(device: Any) -> tuple[Any, Any]:
+    return jax.jit(lambda x: x + 1), jax.device_put(np.float32(0), device)
+
+
+def _drain(device: Any) -> None:
+    """JAX runs a thread's computations in order on the CPU, so waiting for a new one waits for them all."""
+    if observers:
+        report("host wait", 0, "memory that JAX shares on the CPU is about to change, so JAX's pending work must end")
+    with jax.core.eval_context():
+        step, zero = _fence(device)
+        step(zero).block_until_ready()

@@ -1,0 +1,114 @@
+"""NumPy."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from unidev import _dtypes
+from unidev._backends.base import Abilities, Backend, Place
+from unidev._cuda.streams import HOST, Stream
+from unidev._cuda.transfers import aligned_bytes
+from unidev._dtypes import DType
+from unidev._errors import UnsupportedTypeError
+from unidev._memory.carrier import ADDRESS_SPACE, ORIGIN, Carrier, host_view
+from unidev._memory.layout import Layout
+from unidev._memory.loans import Loan
+from unidev._memory.owners import anchored, find_anchored
+from unidev._memory.record import Record
+
+_ABILITIES = Abilities("numpy", None, _dtypes.IS_SUPPORTED, unaligned_elements=True)
+
+# In NumPy's C interface the data pointer directly follows the object's header.
+_DATA_FIELD = object.__basicsize__ - ORIGIN
+_read_pointer = struct.Struct("P").unpack_from
+
+
+def _pointer_from_struct(array: Any) -> int:
+    return _read_pointer(ADDRESS_SPACE, id(array) + _DATA_FIELD)[0]  # type: ignore[no-any-return]
+
+
+def _pointer_from_interface(array: Any) -> int:
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
+
+_probe = np.empty(1)
+pointer_of = _pointer_from_struct if _pointer_from_struct(_probe) == _probe.ctypes.data else _pointer_from_interface
+
+
+def _root(array: Any) -> tuple[Any, object]:
+    """The last array among the bases of `array`, and the other object, if any, whose memory that one uses."""
+    base = array.base
+    while base is not None and type(array) is not Carrier:
+        if not isinstance(base, np.ndarray):
+            # A memoryview and the stand-in of `as_strided` can each hide an array.
+            base = base.obj if type(base) is memoryview else getattr(base, "base", base)
+            if not isinstance(base, np.ndarray):
+                return array, base
+        array, base = base, base.base
+    return array, None
+
+
+class NumPyBackend(Backend):
+    name = "numpy"
+    array_type = np.ndarray
+    namespace_name = "array_api_compat.numpy"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._place = self.place("cpu", 0)
+
+    def count(self, kind: str) -> int:
+        return int(kind == "cpu")
+
+    def _make_place(self, kind: str, number: int) -> Place:
+        return Place(self, "numpy", "cpu", lambda: _ABILITIES)
+
+    def default_place(self) -> Place:
+        return self._place
+
+    def admit(self, native: Any) -> tuple[Any, Place]:
+        if type(native) is not np.ndarray:
+            if isinstance(native, np.ma.MaskedArray):
+                raise UnsupportedTypeError(
+                    "this is a masked array, and its mask would be lost; pass x.filled(value), or x.data and x.mask"
+                )
+            native = np.asarray(native)
+        if not _dtypes.IS_SUPPORTED[native.dtype]:
+            _dtypes.supported(native.dtype)
+        return native, self._place
+
+    def is_readonly(self, native: Any) -> bool:
+        return not native.flags.writeable
+
+    def layout(self, native: Any, place: Place) -> Layout:
+        return Layout(pointer_of(native), native.shape, native.strides, native.dtype, None, not native.flags.writeable)
+
+    def find(self, native: Any) -> Record | Loan | None:
+        root, owner = _root(native)
+        if type(root) is Carrier:
+            return root.keeper  # type: ignore[return-value]
+        return find_anchored(root, owner)
+
+    def attach(self, native: Any, home: Stream) -> Record:
+        root, owner = _root(native)
+        return anchored(root, HOST, owner)
+
+    def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
+        return host_view(layout, loan)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:
+        return np.empty(shape, dtype)
+
+    def copy(self, native: Any, dtype: DType, place: Place) -> Any:
+        return native.astype(dtype, order="C")
+
+
+def aligned_copy(array: np.ndarray[Any, Any], dtype: DType) -> np.ndarray[Any, Any]:
+    """A row-major copy that every host backend can hold."""
+    result: np.ndarray[Any, Any] = np.ndarray(array.shape, dtype, aligned_bytes(array.size * dtype.itemsize)[0])
+    np.copyto(result, array, casting="unsafe")
+    return result
+
+
+BACKEND = NumPyBackend()

@@ -1,0 +1,247 @@
+"""PyTorch."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
+
+from unidev import _dtypes
+from unidev._backends.base import Abilities, Backend, Place
+from unidev._cuda.streams import PER_THREAD, Stream, stream_at
+from unidev._device import Target
+from unidev._dtypes import DType
+from unidev._errors import ExchangeError, UnsupportedTypeError
+from unidev._memory.dlpack import legacy_capsule
+from unidev._memory.layout import Layout
+from unidev._memory.loans import Loan
+from unidev._memory.record import Record
+
+_NAMES = {getattr(torch, name): name for name in _dtypes.NAMES if hasattr(torch, name)}
+_HOLDS = _dtypes.membership(_NAMES.values())
+TO_TORCH: dict[DType, Any] = _dtypes.LazyTable(lambda dtype: getattr(torch, dtype.name))
+FROM_TORCH: dict[Any, DType] = _dtypes.LazyTable(lambda dtype: _dtypes.named(_NAMES[dtype]))
+
+
+# The standard's name for each operator, and the methods of Tensor that it reaches.
+_OPERATOR_METHODS = {
+    "add": "add add_ __add__ __iadd__",
+    "subtract": "sub sub_ __sub__ __isub__",
+    "multiply": "mul mul_ __mul__ __imul__",
+    "divide": "div div_ __truediv__ __itruediv__",
+    "floor_divide": "floor_divide floor_divide_ __floordiv__ __ifloordiv__",
+    "remainder": "remainder remainder_ __mod__ __imod__",
+    "pow": "pow pow_ __pow__ __ipow__",
+    "matmul": "matmul __matmul__",
+    "bitwise_and": "__and__ __iand__",
+    "bitwise_or": "__or__ __ior__",
+    "bitwise_xor": "__xor__ __ixor__",
+    "bitwise_left_shift": "__lshift__ __ilshift__",
+    "bitwise_right_shift": "__rshift__ __irshift__",
+    "equal": "eq __eq__",
+    "not_equal": "ne __ne__",
+    "less": "lt __lt__",
+    "less_equal": "le __le__",
+    "greater": "gt __gt__",
+    "greater_equal": "ge __ge__",
+}
+_OPERATORS = {
+    getattr(torch.Tensor, method): (name, method.startswith("__i") or (method[0] != "_" and method[-1] == "_"))
+    for name, methods in _OPERATOR_METHODS.items()
+    for method in methods.split()
+}
+
+
+def _public_stream_handle(ordinal: int) -> int:
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+# The private entry points take a fraction of the time of the public ones behind them.
+_stream_handle = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream_handle)
+_import_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+
+
+def _current_stream_getter(ordinal: int) -> Callable[[], Stream]:
+    last: tuple[int, Any] = (-1, None)
+
+    def current_stream() -> Stream:
+        """Hot path."""
+        nonlocal last
+        handle = _stream_handle(ordinal)
+        seen, stream = last
+        if handle != seen:
+            # An external stream's owner is not ours to find; torch's own streams are never destroyed.
+            stream = stream_at(handle, ordinal)
+            if handle != PER_THREAD:
+                last = handle, stream
+        return stream  # type: ignore[no-any-return]
+
+    return current_stream
+
+
+class _TensorGuest(weakref.ref[Any]):
+    """A tensor on lent memory. Autograd may have saved it, and learns of writes through its version counter."""
+
+    __slots__ = ()
+
+    def before_write(self) -> None:
+        tensor = self()
+        if tensor is not None:
+            increment_version(tensor)
+
+
+def _mark_written(keeper: tuple[Any, Any]) -> None:
+    increment_version(keeper[0])
+
+
+def _has_tangent(tensor: Any) -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    array_type = torch.Tensor
+    namespace_name = "array_api_compat.torch"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._place_of_device: dict[Any, Place] = {}
+
+    def count(self, kind: str) -> int:
+        return 1 if kind == "cpu" else int(torch.cuda.device_count())
+
+    def _make_place(self, kind: str, number: int) -> Place:
+        ordinal = number if kind == "cuda" else None
+        abilities = Abilities("torch", ordinal, _HOLDS, negative_strides=False)
+        if ordinal is None:
+            return Place(self, "torch:cpu", torch.device("cpu"), lambda: abilities)
+        torch.cuda.init()
+        device = torch.device("cuda", ordinal)
+        return Place(self, f"torch:{device}", device, lambda: abilities, _current_stream_getter(ordinal))
+
+    def current_gpu(self) -> int:
+        return int(torch.cuda.current_device())
+
+    def default_place(self) -> Place:
+        return self._place_at(torch.get_default_device())
+
+    def target_of(self, device: Any) -> Target | None:
+        if not isinstance(device, torch.device):
+            return None
+        _check_device(device)
+        return Target("torch", device.type, device.index)
+
+    def _place_at(self, device: Any) -> Place:
+        _check_device(device)
+        place = self._place_of_device[device] = self.place(device.type, device.index or 0)
+        return place
+
+    def admit(self, native: Any) -> tuple[Any, Place]:
+        """Hot path."""
+        if native.layout is not torch.strided or native.is_nested or type(native) is not torch.Tensor:
+            _check_is_plain(native)
+        if native.dtype not in _NAMES:
+            if native.is_quantized:
+                raise UnsupportedTypeError("this tensor is quantized; pass x.dequantize()")
+            raise _dtypes.unsupported(native.dtype)
+        device = native.device
+        return native, self._place_of_device.get(device) or self._place_at(device)
+
+    def dtype_of(self, native: Any) -> DType:
+        return FROM_TORCH[native.dtype]
+
+    def native_dtype(self, dtype: DType) -> Any:
+        if not _HOLDS[dtype]:
+            raise UnsupportedTypeError(f"torch has no dtype {dtype}")
+        return TO_TORCH[dtype]
+
+    def is_traced(self, native: Any) -> bool:
+        return (native.requires_grad and torch.is_grad_enabled()) or _has_tangent(native)
+
+    def check_can_leave(self, native: Any) -> None:
+        if self.is_traced(native):
+            raise ExchangeError(
+                "this tensor needs a gradient, which would be lost outside torch; "
+                "pass x.detach(), or keep the gradient by calling the other framework through unidev.runs_on"
+            )
+
+    def layout(self, native: Any, place: Place) -> Layout:
+        """Hot path."""
+        try:
+            ptr = native.data_ptr()
+        except RuntimeError:
+            ptr = 0
+        if not ptr and native.numel():
+            raise ExchangeError(
+                "this tensor has no memory of its own: it is freed, or stands for other values inside a torch.func "
+                "transform or torch.compile; hand it over outside of that"
+            )
+        dtype = FROM_TORCH[native.dtype]
+        itemsize = dtype.itemsize
+        strides = tuple([step * itemsize for step in native.stride()])
+        literal = not (native.is_neg() or native.is_conj())
+        return Layout(ptr, tuple(native.shape), strides, dtype, place.ordinal, False, literal)
+
+    def find(self, native: Any) -> Record | Loan | None:
+        try:
+            return native.untyped_storage().__dict__.get("_unidev")  # type: ignore[no-any-return]
+        except RuntimeError:  # The wrappers of torch.func have no storage.
+            return None
+
+    def attach(self, native: Any, home: Stream) -> Record:
+        record = Record(home)
+        record.mark_written = _mark_written
+        try:
+            return native.untyped_storage().__dict__.setdefault("_unidev", record)  # type: ignore[no-any-return]
+        except RuntimeError:
+            return record
+
+    def keeper(self, native: Any) -> object:
+        # The storage too, because `set_` and `data =` give a tensor another one.
+        return native, native.untyped_storage()
+
+    def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
+        """Hot path."""
+        # The storage owns the loan and the capsule the memory: neither relies on the order in which they go.
+        tensor = _import_capsule(legacy_capsule(layout, loan))
+        tensor.untyped_storage()._unidev = loan
+        if not loan.record.immutable:
+            loan.record.add_guest(id(tensor), _TensorGuest(tensor))
+        return tensor
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:
+        return torch.empty(shape, dtype=TO_TORCH[dtype], device=place.native_device)
+
+    def copy(self, native: Any, dtype: DType, place: Place) -> Any:
+        return native.to(TO_TORCH[dtype], copy=True, memory_format=torch.contiguous_format)
+
+    def operator_of(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, bool] | None:
+        return _OPERATORS.get(function) if len(args) == 2 and not kwargs else None
+
+    def move(self, native: Any, place: Place) -> Any:
+        return native.to(place.native_device)
+
+    def pin_to_stream(self, native: Any, stream: Stream) -> None:
+        handle = 0 if stream.handle == 1 else stream.handle
+        native.record_stream(torch.cuda.get_stream_from_external(handle, native.device))
+
+
+def _check_device(device: Any) -> None:
+    if device.type == "meta":
+        raise UnsupportedTypeError("a tensor on the meta device has no data; make it on 'cpu' or 'cuda' instead")
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        raise UnsupportedTypeError(f"unidev does not support torch's device {device}; pass x.cpu()")
+
+
+def _check_is_plain(tensor: Any) -> None:
+    if tensor.is_nested:
+        raise UnsupportedTypeError("this tensor is nested, so it has no one shape; pass it to unidev.Ragged.of")
+    if tensor.layout is not torch.strided:
+        raise UnsupportedTypeError(f"this tensor is sparse or opaque ({tensor.layout}); pass x.to_dense()")
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        raise UnsupportedTypeError("this is a masked tensor, and its mask would be lost; pass x.to_tensor(value)")
+
+
+BACKEND = TorchBackend()

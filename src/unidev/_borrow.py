@@ -1,0 +1,174 @@
+"""`borrow`: native access for the length of a block, ordered both ways."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from unidev._array import dispatch
+from unidev._array.array import UniArray
+from unidev._array.handover import preferred_backend, route_for
+from unidev._array.operands import wrap_operand
+from unidev._array.state import Derived
+from unidev._array.wrapping import unwrap, wrap
+from unidev._backends.base import Place
+from unidev._backends.registry import gpu_adopters, host_place, resolve_place
+from unidev._cuda.release import release_finished
+from unidev._cuda.streams import HOST, Stream, order, resolve_stream
+from unidev._errors import ExchangeError, ReadOnlyError
+from unidev._exchange.copies import snapshot
+from unidev._exchange.lending import lend_exported, native_writer, record_of
+from unidev._exchange.plan import SHARE
+from unidev._exchange.transfer import announce, foresee, hand_over, report_copy
+from unidev._memory.loans import open_loan
+from unidev._observers import observers
+
+
+def borrow(
+    x: Any, target: Any = None, *, write: bool = False, stream: Any = None
+) -> contextlib.AbstractContextManager[Any]:
+    """Use the memory of `x` natively inside a `with` block.
+
+    It yields an array of `target` or, with no target, a `UniArray` whose `ptr` is safe to use. Work on `stream` (by
+    default the target's current one) follows all earlier work on `x`. On exit, the owner's stream is ordered after
+    `stream`, and the yielded array must no longer be used: a `jax.Array` that unidev made is deleted.
+
+    `write=True` works on any writable array. Where the memory cannot be shared, and for a JAX-backed `UniArray`,
+    the block gets a copy, which is committed on exit unless the block raises.
+    """
+    route = route_for(x, target)
+    if route is not None:
+        return route.borrow(x, target, write, stream)  # type: ignore[no-any-return]
+    return _borrow(x, target, write, stream)
+
+
+@contextlib.contextmanager
+def _borrow(x: Any, target: Any, write: bool, stream: Any) -> Iterator[Any]:
+    release_finished()
+    native, origin = unwrap(x, None if write else preferred_backend(target))
+    beside = _mutable_place_beside(origin) if write and target is None else origin
+    place = beside if target is None else resolve_place(target, origin)
+    if write and target is not None and place.backend.immutable:
+        raise ReadOnlyError("a jax.Array cannot be written; borrow for another target, or assign to a UniArray")
+    # JAX works on its own stream, whichever one the caller names; with no target, the stream is for `ptr`.
+    if stream is None or place.ordinal is None or (target is not None and place.backend.immutable):
+        on = place.current_stream()
+    else:
+        on = resolve_stream(stream, place.ordinal)
+
+    if not write:
+        scope = _reading(native, origin, place, on)
+    elif origin.backend.immutable or (type(x) is UniArray and isinstance(x._state, Derived)):
+        scope = _writing_new_value(x, native, origin, place, on)
+    else:
+        scope = _writing(native, origin, place, on)
+    with scope as view:
+        if target is not None:
+            yield view
+        elif place.backend.immutable:
+            yield wrap(view, place)
+        else:
+            yield wrap(view, place, on)
+
+
+def _mutable_place_beside(origin: Place) -> Place:
+    """Where a borrow for writing goes when no target is named."""
+    if not origin.backend.immutable:
+        return origin
+    if origin.ordinal is None:
+        return host_place()
+    return next(gpu_adopters()).place("cuda", origin.ordinal)
+
+
+@contextlib.contextmanager
+def _reading(native: Any, origin: Place, place: Place, stream: Stream) -> Iterator[Any]:
+    if foresee(native, origin, place, None, None) is SHARE:
+        with _lent(native, origin, place, stream, write=False) as view:
+            yield view
+        return
+    copy = hand_over(native, origin, place, None, None, None if stream is HOST else stream)
+    try:
+        yield copy
+    finally:
+        place.backend.end_share(copy)
+
+
+@contextlib.contextmanager
+def _writing(native: Any, origin: Place, place: Place, stream: Stream) -> Iterator[Any]:
+    record, keeper = dispatch.claim_for_writing(native, origin)
+    if foresee(native, origin, place, None, None) is not SHARE:
+        copy = hand_over(native, origin, place, None, None, None if stream is HOST else stream)
+        yield copy
+        values = hand_over(*unwrap(wrap(copy, place, stream)), origin)
+        wrap(native, origin)[...] = wrap_operand(values)
+        return
+    record.warn_guests()
+    record.write_borrows += 1
+    try:
+        with _lent(native, origin, place, stream, write=True) as view:
+            yield view
+    finally:
+        record.write_borrows -= 1
+        if record.mark_written is not None:
+            record.mark_written(keeper or origin.backend.keeper(native))
+
+
+@contextlib.contextmanager
+def _writing_new_value(x: Any, native: Any, origin: Place, place: Place, stream: Stream) -> Iterator[Any]:
+    """For an array whose memory must not be written: the block fills a private copy, which becomes its value."""
+    if type(x) is not UniArray:
+        raise ReadOnlyError("a jax.Array cannot be written; wrap it with unidev.asarray, and borrow the wrapper")
+    backend = origin.backend
+    backend.check_can_leave(native)
+    if origin.sharded:
+        raise ExchangeError("this array is sharded over several devices; gather it on one with to_device")
+    if not backend.immutable or foresee(native, origin, place, None, None) is not SHARE:
+        copy = hand_over(native, origin, place, None, True, None if stream is HOST else stream)
+        yield copy
+        dispatch.replace_value(x, hand_over(*unwrap(wrap(copy, place, stream)), origin, None, True))
+        return
+    report_copy(native, origin, "a JAX array never changes, so a borrow for writing gets a copy")
+    scratch = snapshot(native, origin, x.dtype)
+    layout, record, keeper = backend.export(scratch, origin, stream)
+    layout.readonly = False
+    if place is origin:
+        view, loan = scratch, open_loan(record, keeper, False, stream, True, None)
+    else:
+        view, loan = lend_exported(layout, record, keeper, origin, place, stream, True)
+    try:
+        yield view
+    finally:
+        loan.readonly = True
+        loan.close()
+    for user in record.pending_streams():
+        order(origin.current_stream(), user)
+    dispatch.replace_value(x, backend.seal(scratch, keeper))
+
+
+@contextlib.contextmanager
+def _lent(native: Any, origin: Place, place: Place, stream: Stream, *, write: bool) -> Iterator[Any]:
+    backend, seen = origin.backend, native_writer(origin)
+    if place is origin and backend.immutable and (origin.sharded or backend.is_traced(native)):
+        yield native
+        return
+    if place is origin and not backend.immutable:
+        # The array itself, which keeps what autograd knows of it.
+        view, record, keeper = native, record_of(native, origin), native
+        loan = open_loan(record, keeper, False, stream, write, seen)
+    else:
+        layout, record, keeper = backend.export(native, origin, stream)
+        if place is origin:
+            view, loan = native, open_loan(record, keeper, True, stream, False, None)
+        else:
+            if observers:
+                announce(SHARE, layout, origin, place.device)
+            view, loan = lend_exported(layout, record, keeper, origin, place, stream, write)
+    owners = record.owning_streams()
+    try:
+        yield view
+    finally:
+        if view is not native:
+            place.backend.end_share(view)
+        for owner in owners:
+            order(owner, stream)
+        loan.close()
+        backend.end_export(native, keeper)

@@ -1,0 +1,1 @@
+"""The CUDA driver, streams, events and transfers. Nothing here knows a framework."""

@@ -1,0 +1,138 @@
+"""The few CUDA driver calls that unidev makes, behind an interface that tests can simulate."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+from unidev._errors import CudaError
+
+MemoryKind = Literal["pageable", "pinned", "device"]
+
+
+class Driver(Protocol):
+    """A stream is its handle and the ordinal of its GPU. Calls work on any thread, and raise `CudaError`."""
+
+    def create_event(self, ordinal: int) -> Any: ...
+    def record(self, event: Any, stream: int, ordinal: int) -> None: ...
+    def wait(self, event: Any, stream: int, ordinal: int) -> None: ...
+    def is_done(self, event: Any) -> bool: ...
+    def synchronize_event(self, event: Any) -> None: ...
+    def synchronize(self, stream: int, ordinal: int) -> None: ...
+    def is_capturing(self, stream: int, ordinal: int) -> bool: ...
+    def relax_capture(self) -> Any:
+        """Let this thread query events and free memory without breaking a graph capture. Returns the old mode."""
+
+    def restore_capture(self, mode: Any) -> None: ...
+    def locate(self, ptr: int) -> tuple[MemoryKind, int]:
+        """The kind of memory at `ptr`, and its GPU. Managed memory counts as device memory."""
+
+    def copy(self, destination: int, source: int, nbytes: int, stream: int, ordinal: int) -> None: ...
+    def pin(self, ptr: int, nbytes: int, ordinal: int) -> None: ...
+    def unpin(self, ptr: int, ordinal: int) -> None: ...
+
+
+class BindingsDriver:
+    """The real driver, through `cuda.bindings`."""
+
+    def __init__(self) -> None:
+        try:
+            from cuda.bindings import driver as api
+        except ImportError as error:
+            raise ImportError(
+                "unidev needs cuda.bindings for GPU memory: install unidev's `cuda12` or `cuda13` extra"
+            ) from error
+        self._api = api
+        self._contexts: dict[int, int] = {}
+        self._not_ready = api.CUresult.CUDA_ERROR_NOT_READY
+        self._relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _checked(api.cuInit, 0)
+
+    def _on(self, ordinal: int, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` in the primary context of a GPU, which is the one that every framework uses. Hot path."""
+        api = self._api
+        context = self._contexts.get(ordinal)
+        if context is None:
+            device = _checked(api.cuDeviceGet, ordinal)
+            context = self._contexts[ordinal] = int(_checked(api.cuDevicePrimaryCtxRetain, device))
+        if int(api.cuCtxGetCurrent()[1] or 0) == context:
+            result = function(*args)
+            if result[0]:
+                raise _failure(function, result[0])
+            return result[-1]
+        _checked(api.cuCtxPushCurrent, context)
+        try:
+            return _checked(function, *args)
+        finally:
+            api.cuCtxPopCurrent()
+
+    def create_event(self, ordinal: int) -> Any:
+        return self._on(ordinal, self._api.cuEventCreate, int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def record(self, event: Any, stream: int, ordinal: int) -> None:
+        self._on(ordinal, self._api.cuEventRecord, event, stream)
+
+    def wait(self, event: Any, stream: int, ordinal: int) -> None:
+        self._on(ordinal, self._api.cuStreamWaitEvent, stream, event, 0)
+
+    def is_done(self, event: Any) -> bool:
+        (status,) = self._api.cuEventQuery(event)
+        if status and status != self._not_ready:
+            raise _failure(self._api.cuEventQuery, status)
+        return not status
+
+    def synchronize_event(self, event: Any) -> None:
+        _checked(self._api.cuEventSynchronize, event)
+
+    def synchronize(self, stream: int, ordinal: int) -> None:
+        self._on(ordinal, self._api.cuStreamSynchronize, stream)
+
+    def is_capturing(self, stream: int, ordinal: int) -> bool:
+        return bool(self._on(ordinal, self._api.cuStreamIsCapturing, stream))
+
+    def relax_capture(self) -> Any:
+        return _checked(self._api.cuThreadExchangeStreamCaptureMode, self._relaxed)
+
+    def restore_capture(self, mode: Any) -> None:
+        _checked(self._api.cuThreadExchangeStreamCaptureMode, mode)
+
+    def locate(self, ptr: int) -> tuple[MemoryKind, int]:
+        names = self._api.CUpointer_attribute
+        asked = [
+            names.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            names.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            names.CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        ]
+        memory_type, ordinal, managed = _checked(self._api.cuPointerGetAttributes, len(asked), asked, ptr)
+        if managed or memory_type == self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE:
+            return "device", ordinal
+        return ("pinned" if memory_type else "pageable"), ordinal
+
+    def copy(self, destination: int, source: int, nbytes: int, stream: int, ordinal: int) -> None:
+        self._on(ordinal, self._api.cuMemcpyAsync, destination, source, nbytes, stream)
+
+    def pin(self, ptr: int, nbytes: int, ordinal: int) -> None:
+        self._on(ordinal, self._api.cuMemHostRegister, ptr, nbytes, self._api.CU_MEMHOSTREGISTER_PORTABLE)
+
+    def unpin(self, ptr: int, ordinal: int) -> None:
+        self._on(ordinal, self._api.cuMemHostUnregister, ptr)
+
+
+def _checked(function: Callable[..., Any], *args: Any) -> Any:
+    result = function(*args)
+    if result[0]:
+        raise _failure(function, result[0])
+    return result[-1]
+
+
+def _failure(function: Callable[..., Any], status: Any) -> CudaError:
+    return CudaError(f"the CUDA driver call {function.__name__} failed with {status.name}")
+
+
+_driver: Driver | None = None
+
+
+def driver() -> Driver:
+    """The driver in use. The real one is loaded by the first call."""
+    global _driver
+    if _driver is None:
+        _driver = BindingsDriver()
+    return _driver

@@ -1,0 +1,115 @@
+"""Copies of one block of bytes between the host and a GPU."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from unidev._cuda.driver import driver
+from unidev._cuda.events import return_event
+from unidev._cuda.pinned import Lease, pinned_pool
+from unidev._cuda.release import hold_until_done
+from unidev._cuda.streams import Stream, mark, usable_handle
+
+CHUNK = 4 * 2**20
+# Below these sizes the driver's own staging is as fast as ours.
+STAGED_UPLOAD_FROM = 4 * CHUNK
+PINNED_DOWNLOAD_FROM = 2**20
+# One thread copies host memory at about a sixth of the link's speed.
+_MOST_THREADS = 8
+
+
+def upload(destination: int, source: int, nbytes: int, stream: Stream) -> None:
+    """Queue a copy to the GPU on `stream`. The source has been read in full when this returns."""
+    cuda, handle, ordinal = driver(), usable_handle(stream), stream._ordinal
+    if cuda.locate(source)[0] != "pageable":
+        try:
+            cuda.copy(destination, source, nbytes, handle, ordinal)
+        finally:
+            cuda.synchronize(handle, ordinal)  # The GPU reads pinned memory in place, later.
+        return
+    if nbytes >= STAGED_UPLOAD_FROM:
+        threads = min(_MOST_THREADS, os.cpu_count() or 1, nbytes // (2 * CHUNK))
+        leases = [lease for _ in range(threads) if (lease := pinned_pool._lease(2 * CHUNK, ordinal))]
+        if leases:
+            _StagedUpload(destination, source, nbytes, stream).run(leases)
+            return
+    cuda.copy(destination, source, nbytes, handle, ordinal)
+
+
+class _StagedUpload:
+    """Each thread fills one half of its pinned block while the GPU fetches the other."""
+
+    def __init__(self, destination: int, source: int, nbytes: int, stream: Stream) -> None:
+        self._destination, self._source, self._nbytes, self._stream = destination, source, nbytes, stream
+        self._offsets: Iterator[int] = iter(range(0, nbytes, CHUNK))
+        self._errors: list[BaseException] = []
+
+    def run(self, leases: list[Lease]) -> None:
+        helpers = []
+        try:
+            for lease in leases[1:]:
+                helper = threading.Thread(target=self._stage, args=(lease,), name="unidev-upload")
+                helper.start()
+                helpers.append(helper)
+            self._stage(leases[0])
+        finally:
+            self._offsets = iter(())
+            # The caller frees both ends once this returns, so not even an interrupt may leave a helper running.
+            while helpers:
+                try:
+                    helpers[-1].join()
+                    helpers.pop()
+                except BaseException as error:
+                    self._errors.append(error)
+        if self._errors:
+            raise self._errors[0]
+
+    def _stage(self, lease: Lease) -> None:
+        cuda, stream = driver(), self._stream
+        in_flight: list[Any] = []
+        half = 0
+        try:
+            try:
+                while not self._errors and (offset := next(self._offsets, None)) is not None:
+                    if len(in_flight) == 2:
+                        cuda.synchronize_event(in_flight[0])
+                        return_event(in_flight.pop(0), stream._ordinal)
+                    length, chunk = min(CHUNK, self._nbytes - offset), lease.ptr + half * CHUNK
+                    ctypes.memmove(chunk, self._source + offset, length)
+                    cuda.copy(self._destination + offset, chunk, length, usable_handle(stream), stream._ordinal)
+                    in_flight.append(mark(stream))
+                    half ^= 1
+                if in_flight:
+                    cuda.synchronize_event(in_flight[-1])
+            except BaseException:
+                hold_until_done(lease, stream)
+                raise
+        except BaseException as error:
+            self._errors.append(error)
+        finally:
+            for event in in_flight:
+                return_event(event, stream._ordinal)
+
+
+def download(source: int, nbytes: int, stream: Stream) -> np.ndarray[Any, Any]:
+    """The bytes at `source` once the work queued on `stream` has finished, aligned for any framework."""
+    cuda, handle, ordinal = driver(), usable_handle(stream), stream._ordinal
+    lease = pinned_pool._lease(nbytes, ordinal) if nbytes >= PINNED_DOWNLOAD_FROM else None
+    memory, ptr = aligned_bytes(nbytes) if lease is None else (np.asarray(lease)[:nbytes], lease.ptr)
+    try:
+        cuda.copy(ptr, source, nbytes, handle, ordinal)
+    finally:
+        cuda.synchronize(handle, ordinal)
+    return memory
+
+
+def aligned_bytes(nbytes: int) -> tuple[np.ndarray[Any, Any], int]:
+    """Uninitialised host memory on a 64-byte boundary, as JAX needs, and its address."""
+    memory = np.empty(nbytes + 64, np.uint8)
+    ptr = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    skip = -ptr % 64
+    return memory[skip : skip + nbytes], ptr + skip

@@ -1,0 +1,1 @@
+"""Handing native arrays from one place to another."""

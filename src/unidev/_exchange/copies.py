@@ -1,0 +1,115 @@
+"""Makes the one copy that a plan calls for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unidev._backends.base import Place
+from unidev._backends.numpy import BACKEND as NUMPY
+from unidev._backends.numpy import aligned_copy, pointer_of
+from unidev._cuda.driver import driver
+from unidev._cuda.streams import HOST, Stream, order, usable_handle
+from unidev._cuda.transfers import download
+from unidev._dtypes import FLOAT32, DType
+from unidev._exchange.lending import existing_record, give_private, lend
+from unidev._exchange.plan import can_view
+from unidev._memory.layout import Layout
+
+_HOST_PLACE = NUMPY.default_place()
+
+
+def read_now(native: Any, place: Place, operation: Callable[[], Any]) -> Any:
+    """Run an operation of the array's own framework that takes a snapshot of it.
+
+    Native writes that follow on the memory's other streams must not overtake it, so those streams wait.
+    """
+    record = existing_record(native, place)
+    if record is None:
+        return operation()
+    stream = place.current_stream()
+    record.begin_read(stream)
+    try:
+        result = operation()
+    finally:
+        record.end_read(stream, native)
+    if not record.immutable:
+        for owner in record.owning_streams():
+            order(owner, stream)
+        if stream is HOST:
+            place.backend.finish(result)
+    return result
+
+
+def snapshot(native: Any, place: Place, dtype: DType) -> Any:
+    """A dense copy in the array's own place."""
+    return read_now(native, place, lambda: place.backend.copy(native, dtype, place))
+
+
+def host_values(native: Any, origin: Place, layout: Layout) -> Any:
+    """A NumPy array with the values of a host array, on the same memory if it can be."""
+    if origin is _HOST_PLACE:
+        return native
+    if not layout.literal:
+        native = snapshot(native, origin, layout.dtype)
+    return lend(native, origin, _HOST_PLACE, HOST, writable=False)
+
+
+def copy_to(native: Any, origin: Place, layout: Layout, target: Place, dtype: DType, stream: Stream) -> Any:
+    """A copy of `native` in another backend or place, usable on `stream`."""
+    if 0 in layout.shape:
+        return give_private(target.backend.empty(layout.shape, dtype, target), target, target, stream)
+    if origin.ordinal is None:
+        if target.ordinal is None:
+            # NumPy copies at once, while JAX would read the source after the call has returned.
+            copy = aligned_copy(host_values(native, origin, layout), dtype)
+            return give_private(copy, _HOST_PLACE, target, stream)
+        host = np.asarray(host_values(native, origin, layout), dtype, order="C")
+        return give_private(target.backend.upload(host, pointer_of(host), target), target, target, stream)
+    if target.ordinal is None:
+        host = _download(native, origin, layout)
+        return give_private(host if host.dtype == dtype else aligned_copy(host, dtype), _HOST_PLACE, target, stream)
+    if origin.ordinal != target.ordinal:
+        return _copy_between_gpus(native, origin, layout, target, dtype, stream)
+    return _copy_on_gpu(native, origin, layout, target, dtype, stream)
+
+
+def _copy_on_gpu(native: Any, origin: Place, layout: Layout, target: Place, dtype: DType, stream: Stream) -> Any:
+    # A mutable source copies on its own stream, where no later write can overtake the copy.
+    if not origin.backend.immutable and origin.abilities().holds[dtype]:
+        return give_private(snapshot(native, origin, dtype), origin, target, stream)
+    if not can_view(layout, target.abilities()):
+        common = layout.dtype if target.abilities().holds[layout.dtype] else FLOAT32
+        native = snapshot(native, origin, common)
+    view = lend(native, origin, target, target.current_stream(), writable=False)
+    return give_private(snapshot(view, target, dtype), target, target, stream)
+
+
+def _download(native: Any, origin: Place, layout: Layout) -> Any:
+    if not (layout.literal and layout.is_dense()):
+        native = snapshot(native, origin, layout.dtype)
+    stream = origin.current_stream()
+    layout, record, _keeper = origin.backend.export(native, origin, stream)
+    record.begin_read(stream)  # The download has ended when it returns, so nothing need be held or ordered after it.
+    return np.ndarray(layout.shape, layout.dtype, download(layout.ptr, layout.nbytes, stream), 0, layout.strides)
+
+
+def _copy_between_gpus(native: Any, origin: Place, layout: Layout, target: Place, dtype: DType, stream: Stream) -> Any:
+    wire = dtype if origin.abilities().holds[dtype] else FLOAT32
+    if wire != layout.dtype or not (layout.literal and layout.is_row_major()):
+        native = snapshot(native, origin, wire)
+    result = target.backend.empty(layout.shape, wire, target)
+    sender, receiver = origin.current_stream(), target.current_stream()
+    layout, _, _keeper = origin.backend.export(native, origin, sender)
+    destination = target.backend.layout(result, target).ptr
+    order(sender, receiver)  # The new block may still be in use by work queued there.
+    try:
+        read_now(
+            native,
+            origin,
+            lambda: driver().copy(destination, layout.ptr, layout.nbytes, usable_handle(sender), sender._ordinal),
+        )
+    finally:
+        order(receiver, sender)
+    result = target.backend.seal(result)
+    return give_private(result if wire == dtype else snapshot(result, target, dtype), target, target, stream)

@@ -1,0 +1,139 @@
+"""Takes in arrays that belong to no known framework, without a copy."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unidev._backends.base import Backend, Place
+from unidev._backends.registry import backend_of_type, gpu_adopters, host_place
+from unidev._cuda.streams import HOST, LEGACY, Stream, resolve_stream
+from unidev._errors import ExchangeError, UnsupportedTypeError
+from unidev._exchange.plan import can_view, layout_obstacle
+from unidev._memory import cai, dlpack
+from unidev._memory.layout import Layout
+from unidev._memory.loans import open_loan
+from unidev._memory.owners import anchored
+from unidev._memory.record import Record
+
+# Readers for the arrays of other libraries, by top-level package. Each returns an array that `admit` takes.
+readers: dict[str, Callable[[Any], Any]] = {}
+
+_GPU_PROTOCOL = "__cuda_array_interface__"
+_PROTOCOLS = ("__dlpack__", _GPU_PROTOCOL, "__array_interface__", "__array_struct__", "__array__")
+
+
+def is_array(obj: Any) -> bool:
+    """Whether `admit` takes `obj`, or else explains what kind of array it is."""
+    cls = type(obj)
+    if backend_of_type[cls] is not None or dlpack.is_capsule(obj) or _is_sparse(obj):
+        return True
+    if isinstance(obj, type | str) or (isinstance(obj, np.generic) and obj.dtype.kind in "SUO"):
+        return False
+    return any(hasattr(cls, name) or hasattr(obj, name) for name in _PROTOCOLS) or _buffer_of(obj) is not None
+
+
+def admit(obj: Any, prefer: Backend | None = None, copy: bool | None = None) -> tuple[Any, Place]:
+    """Any array as a native one, and its place. A stranger's GPU memory goes to `prefer` if that can hold it."""
+    backend = backend_of_type[type(obj)]
+    if backend is not None:
+        return backend.admit(obj)
+    reader = readers.get(type(obj).__module__.partition(".")[0])
+    if reader is not None and (array := reader(obj)) is not obj:
+        return admit(array, prefer, copy)
+    if dlpack.is_capsule(obj):
+        layout, tensor = dlpack.consume(obj)
+        return _adopt(layout, tensor, Record(None), LEGACY, prefer)
+    if hasattr(obj, "__dlpack__"):
+        return _adopt_dlpack(obj, prefer)
+    interface = getattr(obj, _GPU_PROTOCOL, None)
+    if interface is not None:
+        layout, handle = cai.read(interface)
+        record = _record_for(obj)
+        if interface.get("stream") is not None:
+            # The protocol asks a consumer to hold that stream back until its own work has ended.
+            record.expose(resolve_stream(handle, layout.ordinal or 0), None)
+        return _adopt(layout, obj, record, handle, prefer)
+    return host_place().backend.admit(_as_numpy(obj, copy))
+
+
+def _adopt_dlpack(obj: Any, prefer: Backend | None) -> tuple[Any, Place]:
+    ordinal = dlpack.ordinal_of(*obj.__dlpack_device__()) if hasattr(obj, "__dlpack_device__") else None
+    stream = None if ordinal is None else _first_place(ordinal, prefer).current_stream()
+    arguments = {} if stream is None else {"stream": stream.handle}
+    try:
+        capsule = obj.__dlpack__(max_version=dlpack.VERSION, **arguments)
+    except TypeError:  # A producer from before DLPack 1.0.
+        capsule = obj.__dlpack__(**arguments)
+    layout, tensor = dlpack.consume(capsule)
+    # Some deleters do not own the memory, and `obj` anchors the record.
+    return _adopt(layout, (tensor, obj), _record_for(obj), stream or LEGACY, prefer)
+
+
+def _record_for(obj: Any) -> Record:
+    try:
+        return anchored(obj, None)
+    except TypeError:  # It takes no weak reference, so a second look at it cannot be recognised.
+        return Record(None)
+
+
+def _adopt(layout: Layout, keeper: object, record: Record, writer: Any, prefer: Backend | None) -> tuple[Any, Place]:
+    seen: Stream
+    if layout.ordinal is None:
+        place, seen = host_place(), HOST
+        record.home, record.writers = HOST, (HOST,)
+    else:
+        place, seen = _place_that_holds(layout, prefer), resolve_stream(writer, layout.ordinal)
+    if 0 in layout.shape:
+        return place.backend.empty(layout.shape, layout.dtype, place), place
+    readonly = layout.readonly or place.backend.immutable
+    loan = open_loan(record, keeper, readonly, place.current_stream(), not readonly, seen)
+    return place.backend.view(layout, loan, place), place
+
+
+def _candidates(prefer: Backend | None) -> "itertools.chain[Backend]":
+    return itertools.chain([prefer] if prefer is not None and prefer.count("cuda") else [], gpu_adopters())
+
+
+def _first_place(ordinal: int, prefer: Backend | None) -> Place:
+    for backend in _candidates(prefer):
+        return backend.place("cuda", ordinal)
+    raise ExchangeError("this array is on a GPU, and no installed framework (CuPy, torch or JAX) sees one")
+
+
+def _place_that_holds(layout: Layout, prefer: Backend | None) -> Place:
+    first = _first_place(layout.ordinal or 0, prefer)
+    for backend in _candidates(prefer):
+        place = backend.place("cuda", layout.ordinal or 0)
+        if can_view(layout, place.abilities()):
+            return place
+    cause = (
+        layout_obstacle(layout, first.abilities()) or f"{first.backend.name} has no {layout.dtype} (for JAX, see x64)"
+    )
+    raise ExchangeError(f"no installed framework can hold this GPU array: {cause}; make its producer copy or cast it")
+
+
+def _as_numpy(obj: Any, copy: bool | None) -> Any:
+    if _is_sparse(obj):
+        raise UnsupportedTypeError("this array is sparse; pass x.toarray() or x.todense()")
+    if not is_array(obj):
+        raise TypeError(f"{type(obj).__name__} is not an array; unidev.asarray makes one from numbers and lists")
+    source = obj if any(hasattr(obj, name) for name in _PROTOCOLS) else _buffer_of(obj)
+    try:
+        return np.asanyarray(source, copy=False if copy is False else None)
+    except ValueError as error:
+        if copy is False:
+            raise ExchangeError(f"copy=False, but this {type(obj).__name__} gives its values only as a copy") from error
+        raise
+
+
+def _is_sparse(obj: Any) -> bool:
+    return hasattr(type(obj), "todense")
+
+
+def _buffer_of(obj: Any) -> memoryview | None:
+    try:
+        return memoryview(obj)
+    except TypeError:
+        return None

@@ -1,0 +1,173 @@
+"""Hands one native array to a place: plans it, then shares or copies."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from unidev._backends.base import Place
+from unidev._backends.numpy import aligned_copy
+from unidev._backends.registry import host_place
+from unidev._cuda.release import release_finished
+from unidev._cuda.streams import Stream, resolve_stream
+from unidev._device import Device
+from unidev._dtypes import DType, kind_rank
+from unidev._errors import ExchangeError, warn
+from unidev._exchange.copies import copy_to, host_values, read_now, snapshot
+from unidev._exchange.lending import existing_record, expose, give_private, lend_exported
+from unidev._exchange.plan import SHARE, Plan, plan, x64_remedy
+from unidev._memory.layout import Layout
+from unidev._observers import Kind, observers, report
+
+
+def hand_over(
+    native: Any,
+    origin: Place,
+    target: Place,
+    dtype: DType | None = None,
+    copy: bool | None = None,
+    stream: Any = None,
+    writable: bool = True,
+) -> Any:
+    """`native` as an array of `target`, usable at once on `stream`, a user's argument. Hot path.
+
+    Without `writable`, the caller promises only to read the result.
+    """
+    release_finished()
+    if stream is not None and target.ordinal is not None:
+        return _hand_over_for(resolve_stream(stream, target.ordinal), native, origin, target, dtype, copy, writable)
+    return _hand_over_on(target.current_stream(), native, origin, target, dtype, copy, writable)
+
+
+def _hand_over_for(
+    stream: Stream, native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None, writable: bool
+) -> Any:
+    if not target.backend.immutable:
+        return _hand_over_on(stream, native, origin, target, dtype, copy, writable)
+    # JAX works on its own stream, whichever one the caller names.
+    result = _hand_over_on(target.current_stream(), native, origin, target, dtype, copy, writable)
+    if not (target.sharded or target.backend.is_traced(result)):
+        target.backend.export(result, target, stream)
+    return result
+
+
+def _hand_over_on(
+    stream: Stream, native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None, writable: bool
+) -> Any:
+    backend = origin.backend
+    if origin.sharded or (backend is target.backend and _stays_in_backend(native, origin, target)):
+        return _within_backend(native, origin, target, dtype, copy, stream)
+    layout, record, keeper = backend.export(
+        native, origin, stream if origin.ordinal == target.ordinal else origin.current_stream()
+    )
+    decision = plan(layout, backend.name, target.abilities(), dtype, copy, being_written=record.write_borrows > 0)
+    if decision is SHARE:
+        if observers:
+            announce(decision, layout, origin, target.device)
+        return lend_exported(layout, record, keeper, origin, target, stream, writable)[0]
+    decision = _checked_against_values(decision, native, origin, layout)
+    return copy_to(native, origin, layout, target, _dtype_of_copy(decision, layout, origin, target.device), stream)
+
+
+def _stays_in_backend(native: Any, origin: Place, target: Place) -> bool:
+    """Whether a hand-over within one backend is left to the framework. unidev's transfers are faster, but untraced."""
+    return origin is target or origin.backend.immutable or origin.backend.is_traced(native)
+
+
+def _within_backend(
+    native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None, stream: Stream
+) -> Any:
+    backend = origin.backend
+    if backend is not target.backend:
+        return _gathered(native, origin, target, dtype, copy, stream)
+    decision, outline = _plan_within_backend(native, origin, target, dtype, copy)
+    if decision is SHARE:
+        return expose(native, origin, stream)
+    dtype = _dtype_of_copy(decision, outline, origin, target.device)
+    if origin is target or dtype != outline.dtype:
+        native = snapshot(native, origin, dtype)
+    result = native if origin is target else read_now(native, origin, lambda: backend.move(native, target))
+    return give_private(result, target, target, stream)
+
+
+def _plan_within_backend(
+    native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None
+) -> tuple[Plan, Layout]:
+    # Tracers and sharded arrays have no pointer, and none is needed here.
+    outline = Layout(0, tuple(native.shape), (), origin.backend.dtype_of(native), origin.ordinal)
+    name = origin.backend.name
+    return plan(outline, name, target.abilities(), dtype, copy, same_device=origin is target), outline
+
+
+def _gathered(native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None, stream: Stream) -> Any:
+    """A sharded array for another framework: its own framework gathers it beside the target."""
+    near = _gathering_place(origin, target)
+    whole = _within_backend(native, origin, near, None, None if copy else copy, near.current_stream())
+    return _hand_over_on(stream, whole, near, target, dtype, copy, True)
+
+
+def _gathering_place(origin: Place, target: Place) -> Place:
+    if target.ordinal is not None and origin.backend.count("cuda"):
+        return origin.backend.place("cuda", target.ordinal)
+    return origin.backend.place("cpu", 0)
+
+
+def foresee(native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None) -> Plan:
+    """The plan that `hand_over` would follow. Nothing is ordered, lent or copied."""
+    backend = origin.backend
+    if origin.sharded and backend is not target.backend:
+        return _plan_within_backend(native, origin, _gathering_place(origin, target), None, copy)[0]
+    if backend is target.backend and _stays_in_backend(native, origin, target):
+        return _plan_within_backend(native, origin, target, dtype, copy)[0]
+    backend.check_can_leave(native)
+    layout, record = backend.layout(native, origin), existing_record(native, origin)
+    being_written = record is not None and record.write_borrows > 0
+    decision = plan(layout, backend.name, target.abilities(), dtype, copy, being_written=being_written)
+    return _checked_against_values(decision, native, origin, layout)
+
+
+def _checked_against_values(decision: Plan, native: Any, origin: Place, layout: Layout) -> Plan:
+    """Host integers narrow only if every one fits."""
+    if decision._narrows and decision._dtype is not None and kind_rank(decision._dtype) == 1 and layout.nbytes:
+        values, limits = host_values(native, origin, layout), np.iinfo(decision._dtype)
+        for extreme in (int(values.min()), int(values.max())):
+            if not limits.min <= extreme <= limits.max:
+                reason = f"JAX has x64 off, and {extreme} does not fit {decision._dtype}; {x64_remedy(decision._dtype)}"
+                return Plan("refuse", reason, _error=_NarrowingError)
+    return decision
+
+
+class _NarrowingError(ExchangeError, OverflowError):
+    pass
+
+
+def _dtype_of_copy(decision: Plan, layout: Layout, origin: Place, target: Device | str) -> DType:
+    """Raises a refusal, or announces the copy."""
+    if decision._dtype is None:
+        raise decision._error(decision.reason)
+    if observers:
+        announce(decision, layout, origin, target)
+    if decision._narrows and kind_rank(decision._dtype) > 1:
+        warn(f"{decision.reason} and loses precision; {x64_remedy(decision._dtype)}")
+    return decision._dtype
+
+
+def private_copy(decision: Plan, native: Any, origin: Place, layout: Layout) -> tuple[Any, Place]:
+    """Carries out a DLPack export's plan other than a share: a copy that any framework can hold, and its place."""
+    decision = _checked_against_values(decision, native, origin, layout)
+    dtype = _dtype_of_copy(decision, layout, origin, "a DLPack consumer")
+    if origin.ordinal is None:
+        return aligned_copy(host_values(native, origin, layout), dtype), host_place()
+    return snapshot(native, origin, dtype), origin
+
+
+def announce(decision: Plan, layout: Layout, origin: Place, target: Device | str) -> None:
+    moves = isinstance(target, Device) and origin.ordinal != (target.index if target.kind == "cuda" else None)
+    kind: Kind = "share" if decision is SHARE else "transfer" if moves else "copy"
+    report(kind, layout.nbytes, f"{origin.device} to {target}: {decision.reason}")
+
+
+def report_copy(native: Any, place: Place, reason: str) -> None:
+    """Announces a copy that no plan called for."""
+    if observers:
+        report("copy", math.prod(native.shape) * place.backend.dtype_of(native).itemsize, f"{place.device}: {reason}")

@@ -1,0 +1,1 @@
+"""Meeting other libraries on their own terms."""

@@ -1,0 +1,179 @@
+"""Reading and making DLPack capsules.
+
+NumPy builds each capsule, and its device and dtype are set afterwards. That gives it a deleter written in C: one
+written in Python would turn pending exceptions into `SystemError` and crash at exit.
+"""
+
+import ctypes
+import struct
+from typing import Any
+
+from unidev import _dtypes
+from unidev._dtypes import DType
+from unidev._errors import ExchangeError, UnsupportedTypeError
+from unidev._memory.carrier import ADDRESS_SPACE, ORIGIN, carrier
+from unidev._memory.layout import ADDRESS_LIMIT, MAX_DIMENSIONS, Layout, row_major_strides, validated
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+VERSION = (1, 3)
+
+_LEGACY, _VERSIONED = b"dltensor", b"dltensor_versioned"
+# A capsule keeps only a pointer to its name, so these must live as long as the process.
+_USED = {_LEGACY: b"used_dltensor", _VERSIONED: b"used_dltensor_versioned"}
+for _name in _USED.values():
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_name))
+_READ_ONLY, _COPIED = 1, 2
+
+_TENSOR = struct.Struct(
+    "=QiiiBBHQQQ"
+)  # data, device type and id, ndim, dtype code, bits and lanes, shape, strides, offset
+_DEVICE_AND_DTYPE = struct.Struct("=iiiB")  # The part of a tensor that follows `data`, up to the dtype code.
+_HEADER = struct.Struct("=IIQQQ")  # What precedes a versioned tensor: major, minor, context, deleter, flags.
+_WORD = struct.Struct("=Q")
+_INT64S = [struct.Struct(f"={count}q") for count in range(MAX_DIMENSIONS + 1)]
+
+_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+# DLPack's code and bits for each dtype.
+_TYPES: dict[str, tuple[int, int]] = {
+    **{dtype.name: (_KINDS[dtype.kind], dtype.itemsize * 8) for dtype in (*_dtypes.STANDARD, _dtypes.FLOAT16)},
+    "bfloat16": (4, 16),
+    **{name: (code, 8) for code, name in enumerate(_dtypes.FLOAT8_NAMES, start=7)},
+}
+_NAMES = {dlpack_type: name for name, dlpack_type in _TYPES.items()}
+
+
+def _encoding(dtype: DType) -> tuple[int, DType]:
+    """The DLPack code, and the dtype to show NumPy. It exports none of ml_dtypes, so those travel as integers."""
+    stand_in = _dtypes.named(f"uint{dtype.itemsize * 8}") if dtype.name in _dtypes.EXTENDED_NAMES else dtype
+    return _TYPES[dtype.name][0], stand_in
+
+
+_ENCODINGS = _dtypes.LazyTable(_encoding)
+
+
+def _python_api(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, ctypes.py_object, *arguments)((name, ctypes.pythonapi))
+
+
+_capsule_name = _python_api("PyCapsule_GetName", ctypes.c_char_p)
+_capsule_pointer = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)
+_rename_capsule = _python_api("PyCapsule_SetName", ctypes.c_int, ctypes.c_char_p)
+_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+
+
+def is_capsule(obj: object) -> bool:
+    return type(obj).__name__ == "PyCapsule"
+
+
+def legacy_capsule(layout: Layout, keeper: object) -> Any:
+    """A capsule from before DLPack 1.0, which cannot say read-only. It keeps `keeper` alive. Hot path."""
+    code, stand_in = _ENCODINGS[layout.dtype]
+    capsule = carrier(layout, stand_in, keeper).__dlpack__()
+    if layout.ordinal is not None or stand_in is not layout.dtype:
+        _set_device_and_dtype(_capsule_pointer(capsule, _LEGACY) - ORIGIN, layout, code)
+    return capsule
+
+
+def versioned_capsule(layout: Layout, keeper: object, *, copied: bool) -> Any:
+    """A DLPack 1.x capsule with its flags set. It keeps `keeper` alive."""
+    code, stand_in = _ENCODINGS[layout.dtype]
+    capsule = carrier(layout, stand_in, keeper).__dlpack__(max_version=VERSION)
+    at = _capsule_pointer(capsule, _VERSIONED) - ORIGIN
+    _WORD.pack_into(ADDRESS_SPACE, at + _HEADER.size - _WORD.size, layout.readonly * _READ_ONLY | copied * _COPIED)
+    _set_device_and_dtype(at + _HEADER.size, layout, code)
+    return capsule
+
+
+def _set_device_and_dtype(tensor: int, layout: Layout, code: int) -> None:
+    ordinal = layout.ordinal
+    _DEVICE_AND_DTYPE.pack_into(
+        ADDRESS_SPACE, tensor + 8, CPU if ordinal is None else CUDA, ordinal or 0, len(layout.shape), code
+    )
+
+
+def peek(capsule: Any, ndim: int, itemsize: int) -> tuple[int, tuple[int, ...] | None]:
+    """The pointer and byte strides in a backend's own legacy capsule, which is trusted. Hot path."""
+    data, _, _, _, _, _, _, _, strides, offset = _TENSOR.unpack_from(
+        ADDRESS_SPACE, _capsule_pointer(capsule, _LEGACY) - ORIGIN
+    )
+    if not strides:
+        return data + offset, None
+    return data + offset, tuple(
+        [step * itemsize for step in _INT64S[ndim].unpack_from(ADDRESS_SPACE, strides - ORIGIN)]
+    )
+
+
+class ConsumedTensor:
+    """Owns what a capsule held, and calls the producer's deleter when it goes."""
+
+    __slots__ = ("__weakref__", "_address", "_deleter")
+
+    def __init__(self, address: int, deleter: int) -> None:
+        self._address = address
+        self._deleter = _Deleter(deleter) if deleter else None
+
+    def __del__(self) -> None:
+        if self._deleter is not None:
+            self._deleter(self._address)
+
+
+def ordinal_of(device_type: int, device_id: int) -> int | None:
+    """The GPU of a DLPack device, or None for memory that the host reads."""
+    if device_type in (CPU, CUDA_HOST):
+        return None
+    if device_type not in (CUDA, CUDA_MANAGED):
+        raise UnsupportedTypeError(
+            f"unidev does not support DLPack device type {int(device_type)}; move the array to the CPU or a CUDA GPU"
+        )
+    if device_id < 0:
+        raise ExchangeError(f"the producer's DLPack description is invalid: its device id is {device_id}")
+    return int(device_id)
+
+
+def consume(capsule: Any) -> tuple[Layout, ConsumedTensor]:
+    """Take over an unknown producer's capsule. One that is refused stays the producer's to free."""
+    if not is_capsule(capsule):
+        raise ExchangeError(f"__dlpack__ returned {type(capsule).__name__}, which is not a DLPack capsule")
+    name = _capsule_name(capsule)
+    if name in _USED.values():
+        raise ExchangeError("this DLPack capsule has been consumed already; export the array again")
+    if name not in _USED:
+        raise ExchangeError(f"a capsule named {name!r} is not a DLPack capsule")
+    address = _capsule_pointer(capsule, name)
+    if name == _VERSIONED:
+        major, minor, _, deleter, flags = _HEADER.unpack_from(ADDRESS_SPACE, address - ORIGIN)
+        if major != VERSION[0]:
+            raise ExchangeError(f"the capsule is of DLPack version {major}.{minor}, and unidev reads only 1.x")
+        layout = _read_tensor(address + _HEADER.size, bool(flags & _READ_ONLY))
+    else:
+        (deleter,) = _WORD.unpack_from(ADDRESS_SPACE, address + _TENSOR.size + _WORD.size - ORIGIN)
+        layout = _read_tensor(address, readonly=False)
+    _rename_capsule(capsule, _USED[name])
+    return layout, ConsumedTensor(address, deleter)
+
+
+def _read_tensor(address: int, readonly: bool) -> Layout:
+    fields = _TENSOR.unpack_from(ADDRESS_SPACE, address - ORIGIN)
+    data, device_type, device_id, ndim, code, bits, lanes, shape_at, strides_at, offset = fields
+    ordinal = ordinal_of(device_type, device_id)
+    if lanes != 1 or (code, bits) not in _NAMES:
+        raise _dtypes.unsupported(f"(DLPack code {code}, {bits} bits, {lanes} lanes)")
+    dtype = _dtypes.named(_NAMES[code, bits])
+    if not 0 <= ndim <= MAX_DIMENSIONS:
+        raise ExchangeError(
+            f"the producer's DLPack description is invalid: it has {ndim} dimensions, and the limit is {MAX_DIMENSIONS}"
+        )
+    if ndim and not (0 < shape_at < ADDRESS_LIMIT and strides_at < ADDRESS_LIMIT):
+        raise ExchangeError("the producer's DLPack description is invalid: its shape or strides point nowhere")
+    shape = _INT64S[ndim].unpack_from(ADDRESS_SPACE, shape_at - ORIGIN) if ndim else ()
+    if ndim and strides_at:
+        # Some producers divide a negative stride as an unsigned number; multiplied in 64 bits, it wraps back.
+        steps = _INT64S[ndim].unpack_from(ADDRESS_SPACE, strides_at - ORIGIN)
+        strides = tuple(_unwrapped(step * dtype.itemsize) for step in steps)
+    else:
+        strides = row_major_strides(shape, dtype.itemsize)
+    return validated(Layout(data and data + offset, shape, strides, dtype, ordinal, readonly), "DLPack")
+
+
+def _unwrapped(stride: int) -> int:
+    return stride - 2**64 if 2**63 <= stride < 2**64 else stride

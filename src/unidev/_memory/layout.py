@@ -1,0 +1,94 @@
+"""Where an array's elements lie."""
+
+import math
+from dataclasses import dataclass
+
+from unidev._dtypes import DType
+from unidev._errors import ExchangeError
+
+MAX_DIMENSIONS = 64
+ADDRESS_LIMIT = 2**62
+
+
+@dataclass(slots=True)
+class Layout:
+    """Strides are in bytes. `ordinal` is the GPU's, or None on the host."""
+
+    ptr: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    ordinal: int | None
+    readonly: bool = False
+    # False where the framework applies a pending conjugation or negation as it reads.
+    literal: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def extent(self) -> tuple[int, int]:
+        """The lowest address of the elements, and the one past the highest."""
+        low = high = self.ptr
+        if 0 in self.shape:
+            return low, high
+        for length, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (length - 1) * stride
+            else:
+                high += (length - 1) * stride
+        return low, high + self.dtype.itemsize
+
+    def is_dense(self) -> bool:
+        """Whether the elements fill one block upward from `ptr`, in some order of the axes."""
+        expected = self.dtype.itemsize
+        if len(self.shape) == 1:
+            return self.strides[0] == expected or self.shape[0] <= 1
+        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
+            if length != 1:
+                if stride != expected:
+                    return False
+                expected *= length
+        return True
+
+    def is_row_major(self) -> bool:
+        expected = row_major_strides(self.shape, self.dtype.itemsize)
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, expected, strict=True))
+
+
+def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    if len(shape) == 1:
+        return (itemsize,)
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length or 1
+    return tuple(reversed(strides))
+
+
+def validated(layout: Layout, protocol: str) -> Layout:
+    """`layout`, if it can describe real memory. Whatever an unknown producer says goes through here."""
+    fault = _fault(layout)
+    if fault:
+        raise ExchangeError(f"the producer's {protocol} description is invalid: {fault}")
+    return layout
+
+
+def _fault(layout: Layout) -> str | None:
+    shape, strides = layout.shape, layout.strides
+    if len(shape) > MAX_DIMENSIONS:
+        return f"it has {len(shape)} dimensions, and the limit is {MAX_DIMENSIONS}"
+    if len(strides) != len(shape):
+        return f"it has {len(strides)} strides for {len(shape)} dimensions"
+    if any(length < 0 for length in shape):
+        return f"its shape {shape} has a negative length"
+    if math.prod(length or 1 for length in shape) * layout.dtype.itemsize >= ADDRESS_LIMIT:
+        return f"the size of its shape {shape} overflows"
+    if 0 in shape:
+        return None
+    if layout.ptr == 0:
+        return f"its pointer is null, yet its shape {shape} holds data"
+    low, high = layout.extent()
+    if low <= 0 or high >= ADDRESS_LIMIT or any(abs(stride) >= ADDRESS_LIMIT for stride in strides):
+        return f"its pointer and strides {strides} reach outside the address space"
+    return None

@@ -1,0 +1,233 @@
+"""The buffer record: which streams have used an allocation, and so what each new use must wait for."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from unidev._cuda.release import hold_until_done
+from unidev._cuda.streams import Stream, is_capturing, order
+
+# A record remembers this many reading or writing streams; past that, the newest takes over the oldest.
+_MOST_STREAMS = 16
+
+# Guards every record. Finalizers never take it, and no framework is called under it.
+_lock = threading.RLock()
+
+
+class Guest(Protocol):
+    """A weak reference to something in another framework that must hear of a write before it happens."""
+
+    def __call__(self) -> object: ...
+    def before_write(self) -> None: ...
+
+
+class Record:
+    """Shared by every view and alias of one allocation. It does not keep the allocation alive.
+
+    `home` is the stream on which the owner's allocator reuses the memory, so work there needs no hold. It is None
+    for an unknown owner. It counts as a reader at all times, which lets operations on it skip the record: they may
+    when `_reads_freely` or `_writes_freely` is their stream.
+
+    A `keeper` is any object that keeps the memory allocated.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_ended",
+        "_guests",
+        "_lent",
+        "_lent_writable",
+        "_ordered",
+        "_prune_at",
+        "_reads_freely",
+        "_writes_freely",
+        "home",
+        "immutable",
+        "mark_written",
+        "readers",
+        "write_borrows",
+        "writers",
+    )
+
+    def __init__(self, home: Stream | None) -> None:
+        self.home = self._reads_freely = self._writes_freely = home
+        self.writers: tuple[Stream, ...] = () if home is None else (home,)
+        self.readers: tuple[Stream, ...] = ()
+        # The streams that already follow every writer.
+        self._ordered: tuple[Stream, ...] = ()
+        # How many loans are open on each stream, and those that have ended since the counts were last settled.
+        self._lent: dict[Stream, int] = {}
+        self._lent_writable: dict[Stream, int] = {}
+        self._ended: list[tuple[Stream, bool]] = []
+        self._guests: dict[int, Guest] = {}
+        self._prune_at = 8
+        self.write_borrows = 0
+        # True for the memory of an immutable framework, which takes it back in the order of `home`.
+        self.immutable = False
+        # Tells the owner, given its keeper, of a write that it cannot see.
+        self.mark_written: Callable[[Any], None] | None = None
+
+    def observe(self, stream: Stream) -> None:
+        """Note that native work on `stream` may have written the memory."""
+        with _lock:
+            self._note_writer(stream)
+            self._update_freedom()
+
+    def begin_read(self, stream: Stream) -> None:
+        """Order `stream` for an operation that reads. `end_read` follows the operation."""
+        if stream is not self.home and is_capturing(stream):
+            return
+        with _lock:
+            self._settle()
+            if stream not in self._ordered:
+                for writer in self.writers:
+                    order(stream, writer)
+                if not is_capturing(stream):
+                    self._ordered = (*self._ordered[-_MOST_STREAMS:], stream)
+            for lent in self._lent_writable:
+                order(stream, lent)
+            self.readers = _including(self.readers, stream)
+            self._update_freedom()
+
+    def end_read(self, stream: Stream, keeper: object) -> None:
+        self._end_operation(stream, keeper, self._lent_writable)
+
+    def begin_write(self, stream: Stream) -> None:
+        """Order `stream` for an operation that writes. `end_write` follows the operation."""
+        self.warn_guests()
+        if is_capturing(stream):
+            return
+        with _lock:
+            self._settle()
+            for user in self._users():
+                order(stream, user)
+            self.writers = self._ordered = (stream,)
+            self.readers = ()
+            self._update_freedom()
+
+    def end_write(self, stream: Stream, keeper: object) -> None:
+        self._end_operation(stream, keeper, self._lent)
+
+    def _end_operation(self, stream: Stream, keeper: object, conflicting: dict[Stream, int]) -> None:
+        with _lock:
+            self._settle()
+            if stream not in self._lent:  # Otherwise the end of that loan comes later, and holds the memory.
+                self.retire(stream, keeper)
+            for lent in conflicting:
+                order(lent, stream)
+
+    def lend(self, stream: Stream, writable: bool, seen: Stream | None) -> None:
+        """Order `stream` for native use until `end_loan`. Native work on `seen` may have written. Hot path."""
+        with _lock:
+            if self._ended:
+                self._settle()
+            if seen is not None:
+                self._note_writer(seen)
+            for user in self._users() if writable else {*self.writers, *self._lent_writable}:
+                if user is not stream:
+                    order(stream, user)
+            self._lent[stream] = self._lent.get(stream, 0) + 1
+            if writable:
+                self._lent_writable[stream] = self._lent_writable.get(stream, 0) + 1
+            self._writes_freely = None
+            if stream is not self.home or len(self.writers) != 1:
+                self._reads_freely = None
+
+    def end_loan(self, stream: Stream, writable: bool, keeper: object) -> None:
+        """Safe in a finalizer: it takes no lock, and leaves the counts for the next use to settle. Hot path."""
+        self._ended.append((stream, writable))
+        if stream is not self.home:
+            self.retire(stream, keeper)
+
+    def expose(self, stream: Stream, seen: Stream | None) -> None:
+        """Lend for good, to native code whose use has no end that unidev can see."""
+        with _lock:
+            self.lend(stream, True, seen)
+            self._lent[stream] = self._lent_writable[stream] = 2**62
+
+    def retire(self, stream: Stream, keeper: object) -> None:
+        """Keep the memory from being reused before the work queued on `stream` has finished."""
+        if stream is self.home:
+            return
+        if self.immutable and self.home is not None:
+            order(self.home, stream)  # Holding an export instead would break the user's donation.
+        else:
+            hold_until_done(keeper, stream)
+
+    def owning_streams(self) -> set[Stream]:
+        """The streams on which the owner's side may go on natively."""
+        return {*self.writers} if self.home is None else {self.home, *self.writers}
+
+    def pending_streams(self) -> set[Stream]:
+        """Every stream that may have unfinished work on the memory."""
+        with _lock:
+            self._settle()
+            return self._users()
+
+    def last_writer(self) -> Stream:
+        with _lock:
+            self._settle()
+            return self.writers[-1]
+
+    def add_guest(self, key: int, guest: Guest) -> None:
+        """Hot path."""
+        guests = self._guests
+        guests[key] = guest
+        self._writes_freely = None
+        if len(guests) > self._prune_at:
+            with _lock:
+                for key, guest in tuple(guests.copy().items()):
+                    if guest() is None and guests.get(key) is guest:
+                        del guests[key]
+                self._prune_at = 2 * len(guests) + 8
+
+    def warn_guests(self) -> None:
+        """Tell other frameworks that the memory is about to change."""
+        if self._guests:
+            for guest in self._guests.copy().values():
+                guest.before_write()
+
+    def _users(self) -> set[Stream]:
+        users = {*self.writers, *self.readers, *self._lent}
+        if self.home is not None:
+            users.add(self.home)
+        return users
+
+    def _note_writer(self, stream: Stream) -> None:
+        self._ordered = ()
+        if stream not in self.writers:
+            self.writers = _including(self.writers, stream)
+
+    def _settle(self) -> None:
+        while self._ended:
+            stream, writable = self._ended[0]
+            if writable:
+                self._note_writer(stream)
+                _count_down(self._lent_writable, stream)
+            else:
+                self.readers = _including(self.readers, stream)
+            _count_down(self._lent, stream)
+            del self._ended[0]
+
+    def _update_freedom(self) -> None:
+        home = self.home
+        follows_writers = home in self._ordered or self.writers == (home,)
+        self._reads_freely = home if follows_writers and self._lent_writable.keys() <= {home} else None
+        if self._users() != {home}:
+            self._writes_freely = None
+
+
+def _including(streams: tuple[Stream, ...], stream: Stream) -> tuple[Stream, ...]:
+    if stream in streams:
+        return streams
+    if len(streams) >= _MOST_STREAMS and not is_capturing(stream):
+        order(stream, streams[0])
+        streams = streams[1:]
+    return (*streams, stream)
+
+
+def _count_down(counts: dict[Stream, int], stream: Stream) -> None:
+    if counts[stream] == 1:
+        del counts[stream]
+    else:
+        counts[stream] -= 1

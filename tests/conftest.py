@@ -1,0 +1,45 @@
+import os
+
+# These must be set before the frameworks are imported.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("SCIPY_ARRAY_API", "1")
+
+import hypothesis
+import jax
+import pytest
+
+from tests.support.arrays import DEVICES, GPU_DEVICES, HOST_DEVICES, has_gpu
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        if os.environ.get("UNIDEV_REQUIRE_GPU") == "1":
+            pytest.fail("UNIDEV_REQUIRE_GPU=1, but CuPy, JAX and torch do not all see a GPU", pytrace=False)
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Each backend on the host and, marked `gpu`, on the GPU."""
+    return request.param
+
+
+@pytest.fixture(params=HOST_DEVICES)
+def host_device(request):
+    return request.param
+
+
+@pytest.fixture(params=GPU_DEVICES)
+def gpu_device(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    """JAX with 64-bit types; it has none otherwise."""
+    with jax.enable_x64(True):
+        yield
