@@ -1,0 +1,1 @@
+"""Measurements of unidev beside its peers. Run them all with `python -m benchmarks`."""

@@ -1,0 +1,77 @@
+"""The first hand-over of a fresh array, release included, beside the target's own `from_dlpack`."""
+
+import functools
+import itertools
+import statistics
+import sys
+import time
+from pathlib import Path
+
+if not __package__:
+    sys.path[0] = str(Path(__file__).parent.parent)
+
+import unidev as ud
+from benchmarks.harness import Row, best_of, drain, has_gpu, print_table
+from benchmarks.natives import GPU, HOST, backend_of, module_of, ones
+
+BATCH = 500
+
+
+def first_hand_over(source, hand_over):
+    """Seconds for each of a batch of arrays that nothing has seen. Dropping the source is part of the cost."""
+    seed = ones(source)
+    fresh = [seed + seed for _ in range(BATCH)]
+    if source.startswith("jax"):
+        fresh[-1].block_until_ready()
+    drain()
+    start = time.perf_counter()
+    while fresh:
+        hand_over(fresh.pop())
+    return (time.perf_counter() - start) / BATCH
+
+
+def timed(source, *hand_overs):
+    return best_of((functools.partial(first_hand_over, source, hand_over) for hand_over in hand_overs), repeats=9)
+
+
+def pairs(devices, where, each_at_most, mean_at_most):
+    rows = []
+    for source, target in itertools.permutations(devices, 2):
+        name, native = backend_of(target), module_of(target).from_dlpack
+        ours, peer = timed(source, lambda x, name=name: ud.to(x, name), lambda x, native=native: native(x))
+        rows.append(Row(f"{where}: {backend_of(source)} to {name}", ours, "`from_dlpack`", peer, each_at_most))
+        yield rows[-1]
+    ours, peer = (statistics.geometric_mean(getattr(row, side) for row in rows) for side in ("ours", "peer"))
+    yield Row(f"{where}: geometric mean of the six pairs", ours, "`from_dlpack`", peer, mean_at_most)
+
+
+def other_libraries(source, target):
+    import autoray
+    from sklearn import config_context
+    from sklearn.utils._array_api import get_namespace_and_device, move_to
+
+    name, what = backend_of(target), f"{source} to {backend_of(target)}"
+    with config_context(array_api_dispatch=True):
+        xp, _, device = get_namespace_and_device(ones(target))
+        ours, by_autoray, by_sklearn = timed(
+            source,
+            lambda x: ud.to(x, name),
+            lambda x: autoray.to(x, name),
+            lambda x: move_to(x, xp=xp, device=device),
+        )
+    yield Row(what, ours, "`autoray.to`", by_autoray)
+    yield Row(what, ours, "scikit-learn's `move_to`", by_sklearn)
+
+
+def rows():
+    if has_gpu():
+        yield from pairs(GPU, "GPU", 1.5, 0.7)
+    yield from pairs(HOST, "CPU", None, 1.0)
+    yield from other_libraries("numpy", "torch:cpu")
+    if has_gpu():
+        yield from other_libraries("cupy:cuda", "torch:cuda")
+        yield from other_libraries("torch:cuda", "jax:cuda")
+
+
+if __name__ == "__main__":
+    print_table(rows())
