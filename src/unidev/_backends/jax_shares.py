@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,23 +34,34 @@ class Share(weakref.ref[Loan]):
         self.holders[id(holder)] = holder
         return loan.record
 
-    def end(self) -> None:
-        """Give each wrapper a copy, delete the array, and order what follows after JAX's pending reads."""
-        loan = self()
-        if loan is None or self.ended:
-            return
+    def before_write(self) -> Callable[[], None] | None:
+        """Give each wrapper a copy. Deleting comes last, since it may reach the arrays of other shares."""
+        if self.ended or self() is None:
+            return None
         for holder in list(self.holders.values()) if self.holders else ():
             holder._leave_share()
-        if self.place.ordinal is None:
+        return self._revoke
+
+    def end(self) -> None:
+        """End this share alone."""
+        if self.before_write():
+            self._revoke(with_lost_aliases=False)
+
+    def _revoke(self, with_lost_aliases: bool = True) -> None:
+        """Delete the array, and order what follows after JAX's pending reads."""
+        if self.place.ordinal is None and self() is not None:
             _drain(self.place.native_device)
-        array = None if self.array is None else self.array()
-        for alias in [array] if array is not None and not array.is_deleted() else self._aliases():
-            alias.delete()  # This takes JAX's other arrays on the same buffer with it.
+        loan, array = self(), None if self.array is None else self.array()
+        if loan is None:
+            return
+        if array is not None and not array.is_deleted():
+            array.delete()  # This takes JAX's other arrays on the same buffer with it.
+        elif with_lost_aliases:
+            for alias in self._aliases():
+                alias.delete()
         self.ended = True
         _forget(self)
         loan.close()
-
-    before_write = end
 
     def _aliases(self) -> list[Any]:
         """With its first array gone, the buffer is held by a pending computation or by an alias, as from device_put."""

@@ -18,7 +18,8 @@ class Guest(Protocol):
     """A weak reference to something in another framework that must hear of a write before it happens."""
 
     def __call__(self) -> object: ...
-    def before_write(self) -> None: ...
+    def before_write(self) -> Callable[[], None] | None:
+        """May return a last step, which is taken once every guest has been told."""
 
 
 class Record:
@@ -184,8 +185,9 @@ class Record:
     def warn_guests(self) -> None:
         """Tell other frameworks that the memory is about to change."""
         if self._guests:
-            for guest in self._guests.copy().values():
-                guest.before_write()
+            for last_step in [guest.before_write() for guest in self._guests.copy().values()]:
+                if last_step is not None:
+                    last_step()
 
     def _users(self) -> set[Stream]:
         users = {*self.writers, *self.readers, *self._lent}
