@@ -6,12 +6,13 @@ import importlib.util
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple, Self, get_args
 
 from unidev._errors import caller_frame
 from unidev._observers import Kind, observers
+from unidev._tables import aligned
 
 __all__ = ["trace"]
 
@@ -92,7 +93,7 @@ class Trace:
             (event.kind, str(times), _size(times * event.nbytes) if event.nbytes else "", _line(event), event.reason)
             for event, times in repeats.items()
         ]
-        table = _aligned([("what", "times", "bytes", "where", "why"), *rows]) if rows else []
+        table = aligned([("what", "times", "bytes", "where", "why"), *rows], right=(1, 2)) if rows else []
         return "\n".join([*table, f"total  {totals}"])
 
 
@@ -160,11 +161,3 @@ def _line(event: Event) -> str:
 def _size(nbytes: int) -> str:
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
     return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>><<", widths, strict=True)).rstrip()
-        for row in rows
-    ]
