@@ -1,5 +1,93 @@
-"""Copying and pickling."""
+"""Copying and pickling. docs/storage.md describes the format."""
+
+import math
+import operator
+import pickle
+import sys
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
+
+from unidev import _array  # Its modules need the class that this one is a part of, so they are looked up late.
+from unidev._backends.base import Place
+from unidev._backends.registry import host_place, resolve_place
+from unidev._dtypes import DType, as_dtype
+from unidev._errors import warn
+
+if TYPE_CHECKING:
+    from unidev._array.array import UniArray
+
+VERSION = 1
 
 
 class Storage:
     __slots__ = ()
+
+    def __copy__(self) -> "UniArray":
+        return _array.handover.asarray(self, copy=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "UniArray":
+        return self.__copy__()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        header, data = dump(self)
+        return load, (header, pickle.PickleBuffer(data) if operator.index(protocol) >= 5 else data.tobytes())
+
+
+def dump(array: Any) -> tuple[dict[str, Any], np.ndarray[Any, Any]]:
+    """A header of plain values, and the elements as bytes: for a dense host array, its own memory."""
+    host = array.to("numpy")
+    axes = sorted(range(host.ndim), key=lambda axis: -abs(host.strides[axis]))
+    header = {
+        "version": VERSION,
+        "device": str(array.device),
+        "dtype": host.dtype.name,
+        "byteorder": sys.byteorder,
+        "shape": host.shape,
+        "axes": tuple(axes),
+        "readonly": array.readonly,
+    }
+    return header, np.ascontiguousarray(host.transpose(axes)).reshape(-1).view(np.uint8)
+
+
+def load(header: dict[str, Any], data: Any) -> "UniArray":
+    """Every stored pickle names this function, so it must never move."""
+    if header["version"] != VERSION:
+        raise pickle.UnpicklingError(
+            f"this array is stored in format {header['version']!r}, and this unidev reads format {VERSION}; "
+            "upgrade unidev"
+        )
+    host = _elements(header, memoryview(data))
+    place = _usable_place(header["device"], host.dtype)
+    # An array that was writable stays so, even if its bytes arrive read-only.
+    keep_writable = not (host.flags.writeable or header["readonly"])
+    return _array.handover.asarray(host, device=place.device, copy=keep_writable or None)
+
+
+def _elements(header: dict[str, Any], data: memoryview) -> np.ndarray[Any, Any]:
+    dtype, shape, axes = as_dtype(header["dtype"]), header["shape"], header["axes"]
+    expected = math.prod(shape) * dtype.itemsize
+    if data.nbytes != expected:
+        raise pickle.UnpicklingError(
+            f"a stored {dtype} array of shape {tuple(shape)} needs {expected} bytes, and was given {data.nbytes}; "
+            "pass the buffers whole and in the order in which they were written"
+        )
+    elements = np.frombuffer(data, np.uint8).view(dtype)
+    if header["byteorder"] != sys.byteorder:
+        elements = elements.byteswap()
+    return elements.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
+
+
+def _usable_place(device: str, dtype: DType) -> Place:
+    """The place that an array was stored from or else, with a warning, NumPy's: data is never locked away."""
+    try:
+        place = resolve_place(device)
+    except Exception as error:  # A broken framework or driver may raise anything.
+        obstacle = str(error)
+    else:
+        abilities = place.abilities()
+        if abilities.holds[dtype]:
+            return place
+        obstacle = f"{abilities.name} has no {dtype}" + (" while x64 is off" if dtype in abilities.narrower else "")
+    warn(f"an array stored from {device} is loaded as NumPy's: {obstacle}")
+    return host_place()
