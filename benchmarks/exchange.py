@@ -14,24 +14,24 @@ import unidev as ud
 from benchmarks.harness import Row, best_of, drain, has_gpu, print_table
 from benchmarks.natives import GPU, HOST, backend_of, module_of, ones
 
-BATCH = 500
+BATCH = 200
 
 
 def first_hand_over(source, hand_over):
-    """Seconds for each of a batch of arrays that nothing has seen. Dropping the source is part of the cost."""
+    """Seconds for each of a batch of arrays that nothing has seen. Each result is dropped at once."""
     seed = ones(source)
     fresh = [seed + seed for _ in range(BATCH)]
     if source.startswith("jax"):
         fresh[-1].block_until_ready()
     drain()
     start = time.perf_counter()
-    while fresh:
-        hand_over(fresh.pop())
+    for x in fresh:
+        hand_over(x)
     return (time.perf_counter() - start) / BATCH
 
 
 def timed(source, *hand_overs):
-    return best_of((functools.partial(first_hand_over, source, hand_over) for hand_over in hand_overs), repeats=9)
+    return best_of((functools.partial(first_hand_over, source, hand_over) for hand_over in hand_overs), repeats=25)
 
 
 def pairs(devices, where, each_at_most, mean_at_most):

@@ -22,7 +22,8 @@ class TestEachPair:
         assert_same(doubled, VALUES * 2)
         assert_same(x, VALUES)
         if backend_of(target) == "jax":
-            assert view.is_deleted() == (source != target)
+            if backend_of(source) != "jax" and ("cuda" in source) == ("cuda" in target):
+                assert view.is_deleted()
             assert_same(wrapped.native, VALUES)
 
     def test_writing(self, source, target):

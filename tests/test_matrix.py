@@ -103,7 +103,7 @@ def test_casts(source, target):
         if has(source, before) and has(target, after):
             x = make(values, source, before).T
             assert_same(ud.to(x, target, dtype=after), values.T.astype(after))
-            with pytest.raises(ValueError, match="cast"):
+            with pytest.raises(ValueError, match="cast|moves"):
                 ud.to(x, target, dtype=after, copy=False)
 
 

@@ -53,7 +53,8 @@ def test_the_pool_reuses_blocks_keeps_to_its_limit_and_empties(pool):
     values = np.arange(2**22, dtype=np.int32)
     x, held = make(values, "cupy:cuda:0"), pool.nbytes
     pool.limit = held + 2 * values.nbytes
-    assert pointer(ud.to(x, "numpy")) == pointer(ud.to(x, "numpy"))
+    addresses = {pointer(ud.to(x, "numpy")) for _ in range(3)}
+    assert len(addresses) == 1
     downloads = [ud.to(x, "numpy") for _ in range(4)]
     assert pool.nbytes == pool.limit
     assert all(np.array_equal(download, values) for download in downloads)

@@ -30,7 +30,7 @@ def borrow(
 
     It yields an array of `target` or, with no target, a `UniArray` whose `ptr` is safe to use. Work on `stream` (by
     default the target's current one) follows all earlier work on `x`. On exit, the owner's stream is ordered after
-    `stream`, and the yielded array must no longer be used: a `jax.Array` that unidev made is deleted.
+    `stream`, and the yielded array must no longer be used: a `jax.Array` on shared memory is deleted.
 
     `write=True` works on any writable array. Where the memory cannot be shared, and for a JAX-backed `UniArray`,
     the block gets a copy, which is committed on exit unless the block raises.

@@ -74,6 +74,7 @@ class Place:
         "backend",
         "current_stream",
         "device",
+        "entry_stream",
         "native_device",
         "ops",
         "ordinal",
@@ -96,6 +97,8 @@ class Place:
         self.ordinal = self.device.index if self.device.kind == "cuda" else None
         self.abilities = abilities
         self.current_stream = current_stream
+        # If the framework orders its work on an imported array after some stream by itself, that stream.
+        self.entry_stream: Stream | None = None
         self.array_type = backend.array_type
         # True for the place of arrays that span several devices.
         self.sharded = False

@@ -69,10 +69,22 @@ class CuPyBackend(Backend):
             native = native.view(type=cupy.ndarray)
         if not _HOLDS[native.dtype]:
             raise _dtypes.unsupported(native.dtype)
-        return native, self.place("cuda", native.data.device_id)
+        key = "cuda", native.data.device_id
+        return native, self._places.get(key) or self.place(*key)
 
     def layout(self, native: Any, place: Place) -> Layout:
-        return Layout(native.data.ptr, native.shape, native.strides, native.dtype, place.ordinal)
+        shape = native.shape
+        plain = native.flags.c_contiguous and 1 not in shape  # The stride of an axis of length 1 can be anything.
+        return Layout(native.data.ptr, shape, native.strides, native.dtype, place.ordinal, False, True, plain)
+
+    def export(self, native: Any, place: Place, stream: Stream) -> tuple[Layout, Record, object]:
+        """Hot path."""
+        memory = native.data.mem
+        if type(memory) is not PooledMemory:
+            return super().export(native, place, stream)
+        notes = memory.__dict__
+        record = notes.get("_unidev_record") or notes.setdefault("_unidev_record", Record(place.current_stream()))
+        return self.layout(native, place), record, native
 
     def find(self, native: Any) -> Record | Loan | None:
         memory = native.data.mem
@@ -90,10 +102,13 @@ class CuPyBackend(Backend):
 
     def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
         """Hot path."""
-        low, high = layout.extent()
+        ptr, shape = layout.ptr, layout.shape
+        low, high = (
+            (ptr, ptr + shape[0] * layout.strides[0]) if layout.plain and shape and shape[0] > 1 else layout.extent()
+        )
         memory = _LentMemory(low, high - low, None, place.ordinal)
         memory.loan = loan
-        return cupy.ndarray(layout.shape, layout.dtype, MemoryPointer(memory, layout.ptr - low), layout.strides)
+        return cupy.ndarray(shape, layout.dtype, MemoryPointer(memory, ptr - low), layout.strides)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:
         return self._on(place, cupy.empty)(shape, dtype)

@@ -51,8 +51,9 @@ class _Offer:
         return dlpack.CUDA, self._place.ordinal
 
     def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
-        if stream is not None and self._place.ordinal is not None:
-            order(stream_at(stream, self._place.ordinal), self._place.current_stream())
+        entry = self._place.entry_stream
+        if stream is not None and entry is not None:
+            order(stream_at(stream, entry._ordinal), entry)
         return self._capsule
 
 
@@ -61,8 +62,9 @@ def _public_import(capsule: Any, place: Place) -> Any:
 
 
 def _private_import(capsule: Any, place: Place) -> Any:
-    # With no stream named, the array is defined by the work queued on the compute stream so far.
-    return _jax.dlpack_managed_tensor_to_buffer(capsule, place.native_device, stream=None, copy=False)
+    entry = place.entry_stream
+    handle = None if entry is None else entry._handle
+    return _jax.dlpack_managed_tensor_to_buffer(capsule, place.native_device, stream=handle, copy=False)
 
 
 def _public_export(array: Any, stream: int | None) -> Any:
@@ -71,6 +73,8 @@ def _public_export(array: Any, stream: int | None) -> Any:
 
 _import_capsule = _private_import if hasattr(_jax, "dlpack_managed_tensor_to_buffer") else _public_import
 _export_capsule = getattr(_jax, "buffer_to_dlpack_managed_tensor", _public_export)
+
+_sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
 
 # The barrier keeps `jit` from handing its argument back as it is.
 _copy = jax.jit(lambda x, dtype: jax.lax.optimization_barrier(x.astype(dtype)), static_argnums=1)
@@ -105,12 +109,14 @@ class JaxBackend(Backend):
             "jax", ordinal, _dtypes.IS_SUPPORTED, _ALIGNMENT[kind], negative_strides=False, gaps=False, immutable=True
         )
         narrow = dataclasses.replace(wide, holds=_HOLDS_WITHOUT_X64, narrower=_dtypes.NARROWER)
-        stream = HOST
-        if ordinal is not None:
-            stream = stream_at(compute_stream_handle(device), ordinal)
-            stream._may_capture = False
+        stream = HOST if ordinal is None else stream_at(compute_stream_handle(device), ordinal)
         x64 = jax.enable_x64
-        return Place(self, f"jax:{kind}:{number}", device, lambda: wide if x64.value else narrow, lambda: stream)
+        place = Place(self, f"jax:{kind}:{number}", device, lambda: wide if x64.value else narrow, lambda: stream)
+        if ordinal is not None:
+            # Ordering the compute stream would not do: JAX's downloads and exports follow only an array's definition.
+            place.entry_stream = stream_at(device.get_stream_for_external_ready_events(), ordinal)
+            stream._may_capture = place.entry_stream._may_capture = False
+        return place
 
     def current_gpu(self) -> int:
         default = self.default_place().ordinal
@@ -134,7 +140,7 @@ class JaxBackend(Backend):
 
     def admit(self, native: Any) -> tuple[Any, Place]:
         """Hot path."""
-        if not _dtypes.IS_SUPPORTED[native.dtype]:
+        if not _dtypes.IS_SUPPORTED[native.aval.dtype]:
             if jax.dtypes.issubdtype(native.dtype, jax.dtypes.prng_key):
                 raise UnsupportedTypeError("this is a JAX random key, not an array; pass jax.random.key_data(x)")
             raise _dtypes.unsupported(native.dtype)
@@ -142,7 +148,8 @@ class JaxBackend(Backend):
             return native, self.default_place()
         if native.is_deleted():
             raise _deleted()
-        return native, self._place_of_sharding.get(native.sharding) or self._place_at(native.sharding)
+        sharding = native.sharding
+        return native, self._place_of_sharding.get(sharding) or self._place_at(sharding)
 
     def _place_at(self, sharding: Any) -> Place:
         kind, number = self._name_of(min(sharding.addressable_devices, key=lambda device: device.id))
@@ -202,17 +209,25 @@ class JaxBackend(Backend):
             if observers and stream is not place.current_stream():
                 report("stream wait", 0, f"{stream} waits for the JAX computation that defines the array")
             capsule = _export_capsule(native, usable_handle(stream))
-        shape, dtype = native.shape, native.dtype
-        ptr, strides = dlpack.peek(capsule, len(shape), dtype.itemsize)
-        layout = Layout(ptr, shape, strides or row_major_strides(shape, dtype.itemsize), dtype, place.ordinal, True)
-        share = jax_shares.share_of(native, ptr)
+        aval = native.aval
+        shape, dtype = aval.shape, aval.dtype
+        if len(shape) == 1:
+            layout = Layout(
+                native.unsafe_buffer_pointer(), shape, (dtype.itemsize,), dtype, place.ordinal, True, True, True
+            )
+        else:
+            ptr, strides = dlpack.peek(capsule, len(shape), dtype.itemsize)
+            row_major = row_major_strides(shape, dtype.itemsize)
+            strides = strides or row_major
+            layout = Layout(ptr, shape, strides, dtype, place.ordinal, True, True, strides == row_major)
+        share = jax_shares.share_of(native, layout.ptr)
         if share is not None and (loan := share()) is not None:
             return layout, loan.record, loan.keeper
         record = getattr(native, "_unidev_record", None)
         if record is None:
             record = Record(place.current_stream())
             record.immutable = True
-            record.writers = (stream,)
+            record.writers = (stream,)  # All that matters of the definition is that this stream follows it.
         else:
             record.observe(stream)
         return layout, record, _Export(native, capsule)
@@ -222,6 +237,8 @@ class JaxBackend(Backend):
         if 1 in layout.shape and layout.is_row_major():
             # The stride of an axis of length 1 is arbitrary, but XLA would take it for a layout of its own.
             layout.strides = row_major_strides(layout.shape, layout.dtype.itemsize)
+        if place.entry_stream is not None and loan.entry is None:
+            order(place.entry_stream, place.current_stream())
         array = _import_capsule(dlpack.legacy_capsule(layout, loan), place)
         jax_shares.open_share(layout, loan, place, array)
         return array
@@ -247,7 +264,7 @@ class JaxBackend(Backend):
         if self.is_traced(native):
             return jax.device_put(native, place.native_device)
         with self.untraced():
-            return jax.device_put(native, jax.sharding.SingleDeviceSharding(place.native_device), may_alias=False)
+            return jax.device_put(native, _sharding_on(place.native_device), may_alias=False)
 
     def watch(self, native: Any, holder: Holder) -> Record | None:
         share = None if self.is_traced(native) else jax_shares.share_of(native)

@@ -82,7 +82,17 @@ class NumPyBackend(Backend):
         return not native.flags.writeable
 
     def layout(self, native: Any, place: Place) -> Layout:
-        return Layout(pointer_of(native), native.shape, native.strides, native.dtype, None, not native.flags.writeable)
+        flags = native.flags
+        plain = flags.c_contiguous and 1 not in native.shape  # The stride of an axis of length 1 can be anything.
+        return Layout(
+            pointer_of(native), native.shape, native.strides, native.dtype, None, not flags.writeable, True, plain
+        )
+
+    def export(self, native: Any, place: Place, stream: Stream) -> tuple[Layout, Record, object]:
+        """Hot path."""
+        if native.base is None:
+            return self.layout(native, place), anchored(native, HOST), native
+        return super().export(native, place, stream)
 
     def find(self, native: Any) -> Record | Loan | None:
         root, owner = _root(native)

@@ -180,9 +180,25 @@ class TorchBackend(Backend):
             )
         dtype = FROM_TORCH[native.dtype]
         itemsize = dtype.itemsize
-        strides = tuple([step * itemsize for step in native.stride()])
-        literal = not (native.is_neg() or native.is_conj())
-        return Layout(ptr, tuple(native.shape), strides, dtype, place.ordinal, False, literal)
+        steps = native.stride()
+        literal = not (native.is_neg() or (dtype.kind == "c" and native.is_conj()))
+        if steps == (1,):
+            return Layout(ptr, (native.numel(),), (itemsize,), dtype, place.ordinal, False, literal, literal)
+        strides = tuple([step * itemsize for step in steps])
+        plain = literal and native.is_contiguous()
+        return Layout(ptr, tuple(native.shape), strides, dtype, place.ordinal, False, literal, plain)
+
+    def export(self, native: Any, place: Place, stream: Stream) -> tuple[Layout, Record, object]:
+        """Hot path."""
+        if native.requires_grad or getattr(forward_ad, "_current_level", 0) >= 0:
+            self.check_can_leave(native)
+        layout, storage = self.layout(native, place), native.untyped_storage()
+        notes = storage.__dict__
+        found = notes.get("_unidev") or notes.setdefault("_unidev", Record(place.current_stream(), _mark_written))
+        if type(found) is Record:
+            return layout, found, (native, storage)
+        layout.readonly = found.readonly
+        return layout, found.record, found.keeper
 
     def find(self, native: Any) -> Record | Loan | None:
         try:
@@ -191,8 +207,7 @@ class TorchBackend(Backend):
             return None
 
     def attach(self, native: Any, home: Stream) -> Record:
-        record = Record(home)
-        record.mark_written = _mark_written
+        record = Record(home, _mark_written)
         try:
             return native.untyped_storage().__dict__.setdefault("_unidev", record)  # type: ignore[no-any-return]
         except RuntimeError:
@@ -221,7 +236,7 @@ class TorchBackend(Backend):
         return _OPERATORS.get(function) if len(args) == 2 and not kwargs else None
 
     def move(self, native: Any, place: Place) -> Any:
-        return native.to(place.native_device)
+        return native.resolve_neg().to(place.native_device)  # Some versions lose a pending negation on the way.
 
     def pin_to_stream(self, native: Any, stream: Stream) -> None:
         handle = 0 if stream.handle == 1 else stream.handle

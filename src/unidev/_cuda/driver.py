@@ -44,20 +44,21 @@ class BindingsDriver:
         self._contexts: dict[int, int] = {}
         self._not_ready = api.CUresult.CUDA_ERROR_NOT_READY
         self._relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._record, self._wait = api.cuEventRecord, api.cuStreamWaitEvent
+        self._exchange_mode = api.cuThreadExchangeStreamCaptureMode
         _checked(api.cuInit, 0)
+        # With one GPU the context is the right one or missing, so hot calls look at it only after a failure.
+        self._several_gpus = _checked(api.cuDeviceGetCount) > 1
 
     def _on(self, ordinal: int, function: Callable[..., Any], *args: Any) -> Any:
-        """Call `function` in the primary context of a GPU, which is the one that every framework uses. Hot path."""
+        """Call `function` in the primary context of a GPU, which is the one that every framework uses."""
         api = self._api
         context = self._contexts.get(ordinal)
         if context is None:
             device = _checked(api.cuDeviceGet, ordinal)
             context = self._contexts[ordinal] = int(_checked(api.cuDevicePrimaryCtxRetain, device))
         if int(api.cuCtxGetCurrent()[1] or 0) == context:
-            result = function(*args)
-            if result[0]:
-                raise _failure(function, result[0])
-            return result[-1]
+            return _checked(function, *args)
         _checked(api.cuCtxPushCurrent, context)
         try:
             return _checked(function, *args)
@@ -68,10 +69,12 @@ class BindingsDriver:
         return self._on(ordinal, self._api.cuEventCreate, int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
     def record(self, event: Any, stream: int, ordinal: int) -> None:
-        self._on(ordinal, self._api.cuEventRecord, event, stream)
+        if self._several_gpus or self._record(event, stream)[0]:
+            self._on(ordinal, self._record, event, stream)
 
     def wait(self, event: Any, stream: int, ordinal: int) -> None:
-        self._on(ordinal, self._api.cuStreamWaitEvent, stream, event, 0)
+        if self._several_gpus or self._wait(stream, event, 0)[0]:
+            self._on(ordinal, self._wait, stream, event, 0)
 
     def is_done(self, event: Any) -> bool:
         (status,) = self._api.cuEventQuery(event)
@@ -89,10 +92,10 @@ class BindingsDriver:
         return bool(self._on(ordinal, self._api.cuStreamIsCapturing, stream))
 
     def relax_capture(self) -> Any:
-        return _checked(self._api.cuThreadExchangeStreamCaptureMode, self._relaxed)
+        return self._exchange_mode(self._relaxed)[1]
 
     def restore_capture(self, mode: Any) -> None:
-        _checked(self._api.cuThreadExchangeStreamCaptureMode, mode)
+        self._exchange_mode(mode)
 
     def locate(self, ptr: int) -> tuple[MemoryKind, int]:
         names = self._api.CUpointer_attribute

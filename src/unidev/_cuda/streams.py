@@ -6,7 +6,7 @@ import weakref
 from typing import Any, ClassVar
 
 from unidev._cuda.driver import driver
-from unidev._cuda.events import return_event, take_event
+from unidev._cuda.events import idle_events, return_event, take_event
 from unidev._observers import observers, report
 
 LEGACY = 1
@@ -130,11 +130,12 @@ def is_capturing(stream: Stream) -> bool:
 
 def mark(stream: Stream) -> Any:
     """An event from the pool that completes with the work queued on `stream` so far."""
-    event = take_event(stream._ordinal)
+    ordinal = stream._ordinal
+    event = take_event(ordinal)
     try:
-        driver().record(event, usable_handle(stream), stream._ordinal)
+        driver().record(event, stream._handle if stream._thread is None else usable_handle(stream), ordinal)
     except BaseException:
-        return_event(event, stream._ordinal)
+        return_event(event, ordinal)
         raise
     return event
 
@@ -147,8 +148,10 @@ def order(waiter: Stream, after: Stream) -> None:
         return  # An edge into or out of a capture would break it; the graph is ordered by whoever launches it.
     if observers:
         report("stream wait", 0, f"{waiter} waits for {after}")
-    event = mark(after)
+    cuda, ordinal = driver(), after._ordinal
+    event = take_event(ordinal)
     try:
-        driver().wait(event, usable_handle(waiter), waiter._ordinal)
+        cuda.record(event, after._handle if after._thread is None else usable_handle(after), ordinal)
+        cuda.wait(event, waiter._handle if waiter._thread is None else usable_handle(waiter), waiter._ordinal)
     finally:
-        return_event(event, after._ordinal)
+        idle_events[ordinal].append(event)

@@ -5,7 +5,7 @@ from typing import Any
 from unidev._backends.base import Place
 from unidev._cuda.streams import HOST, Stream, order
 from unidev._memory.layout import Layout
-from unidev._memory.loans import Loan, open_loan
+from unidev._memory.loans import Loan, StreamLoan
 from unidev._memory.record import Record
 
 
@@ -32,15 +32,29 @@ def lend(native: Any, origin: Place, target: Place, stream: Stream, *, writable:
 
 
 def lend_exported(
-    layout: Layout, record: Record, keeper: object, origin: Place, target: Place, stream: Stream, writable: bool
+    layout: Layout,
+    record: Record,
+    keeper: object,
+    origin: Place,
+    target: Place,
+    stream: Stream,
+    writable: bool,
+    open_ended: bool = False,
 ) -> tuple[Any, Loan]:
-    """Hot path."""
-    readonly = layout.readonly or target.backend.immutable
-    seen = None if stream is HOST or origin.backend.immutable else origin.current_stream()
-    loan = open_loan(record, keeper, readonly, stream, writable and not readonly, seen)
+    """The view and its loan. An `open_ended` one is never closed by hand, so it may go uncounted. Hot path."""
+    backend = target.backend
+    readonly = layout.readonly or backend.immutable
+    if stream is HOST:
+        loan = Loan(record, keeper, readonly)
+    else:
+        seen = None if origin.backend.immutable else origin.current_stream()
+        if open_ended and not readonly and record.lend_at_home(stream, seen):
+            loan = Loan(record, keeper, readonly)
+        else:
+            loan = StreamLoan(record, keeper, readonly, stream, writable and not readonly, seen, target.entry_stream)
     if 0 in layout.shape:
-        return target.backend.empty(layout.shape, layout.dtype, target), loan
-    return target.backend.view(layout, loan, target), loan
+        return backend.empty(layout.shape, layout.dtype, target), loan
+    return backend.view(layout, loan, target), loan
 
 
 def give_private(native: Any, origin: Place, target: Place, stream: Stream) -> Any:
@@ -66,9 +80,10 @@ def expose(native: Any, place: Place, stream: Stream) -> Any:
     found = backend.find(native) or backend.attach(native, current)
     if isinstance(found, Loan):
         if found.is_open_on(stream):
-            found.record.observe(current)
-            for user in found.record.pending_streams():
-                order(stream, user)
+            if not found.record.lend_at_home(stream, current):
+                found.record.observe(current)
+                for user in found.record.pending_streams():
+                    order(stream, user)
             return native
     elif stream is found.home:
         found.expose(stream, current)

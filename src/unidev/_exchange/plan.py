@@ -30,11 +30,20 @@ def plan(
     target: Abilities,
     dtype: DType | None = None,
     copy: bool | None = None,
-    *,
-    same_device: bool = False,
     being_written: bool = False,
+    same_device: bool = False,
 ) -> Plan:
     """`origin` is the source's backend. Within one backend only the source's dtype and GPU are looked at. Hot path."""
+    if (
+        dtype is None
+        and not copy
+        and source.plain
+        and source.ordinal == target.ordinal
+        and target.holds[source.dtype]
+        and not (source.ptr % source.dtype.itemsize or source.ptr % target.alignment)
+        and not (target.immutable and (being_written or origin == "numpy"))
+    ):
+        return SHARE  # The common case, which the rules below would decide alike.
     own = source.dtype if IS_SUPPORTED[source.dtype] else source.dtype.newbyteorder("=")
     wanted = own if dtype is None else dtype
     narrows = False

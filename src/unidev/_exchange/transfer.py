@@ -34,39 +34,37 @@ def hand_over(
     Without `writable`, the caller promises only to read the result.
     """
     release_finished()
-    if stream is not None and target.ordinal is not None:
-        return _hand_over_for(resolve_stream(stream, target.ordinal), native, origin, target, dtype, copy, writable)
-    return _hand_over_on(target.current_stream(), native, origin, target, dtype, copy, writable)
+    if stream is None or target.ordinal is None:
+        stream = target.current_stream()
+    elif target.backend.immutable:
+        return _hand_over_and_order(native, origin, target, dtype, copy, resolve_stream(stream, target.ordinal))
+    else:
+        stream = resolve_stream(stream, target.ordinal)
 
-
-def _hand_over_for(
-    stream: Stream, native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None, writable: bool
-) -> Any:
-    if not target.backend.immutable:
-        return _hand_over_on(stream, native, origin, target, dtype, copy, writable)
-    # JAX works on its own stream, whichever one the caller names.
-    result = _hand_over_on(target.current_stream(), native, origin, target, dtype, copy, writable)
-    if not (target.sharded or target.backend.is_traced(result)):
-        target.backend.export(result, target, stream)
-    return result
-
-
-def _hand_over_on(
-    stream: Stream, native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None, writable: bool
-) -> Any:
     backend = origin.backend
     if origin.sharded or (backend is target.backend and _stays_in_backend(native, origin, target)):
         return _within_backend(native, origin, target, dtype, copy, stream)
     layout, record, keeper = backend.export(
         native, origin, stream if origin.ordinal == target.ordinal else origin.current_stream()
     )
-    decision = plan(layout, backend.name, target.abilities(), dtype, copy, being_written=record.write_borrows > 0)
+    decision = plan(layout, backend.name, target.abilities(), dtype, copy, record.write_borrows > 0)
     if decision is SHARE:
         if observers:
             announce(decision, layout, origin, target.device)
-        return lend_exported(layout, record, keeper, origin, target, stream, writable)[0]
-    decision = _checked_against_values(decision, native, origin, layout)
+        return lend_exported(layout, record, keeper, origin, target, stream, writable, writable)[0]
+    if decision._narrows:
+        decision = _checked_against_values(decision, native, origin, layout)
     return copy_to(native, origin, layout, target, _dtype_of_copy(decision, layout, origin, target.device), stream)
+
+
+def _hand_over_and_order(
+    native: Any, origin: Place, target: Place, dtype: DType | None, copy: bool | None, stream: Stream
+) -> Any:
+    """JAX works on its own stream, so the one that the caller names follows the result."""
+    result = hand_over(native, origin, target, dtype, copy)
+    if not (target.sharded or target.backend.is_traced(result)):
+        target.backend.export(result, target, stream)
+    return result
 
 
 def _stays_in_backend(native: Any, origin: Place, target: Place) -> bool:
@@ -103,7 +101,7 @@ def _gathered(native: Any, origin: Place, target: Place, dtype: DType | None, co
     """A sharded array for another framework: its own framework gathers it beside the target."""
     near = _gathering_place(origin, target)
     whole = _within_backend(native, origin, near, None, None if copy else copy, near.current_stream())
-    return _hand_over_on(stream, whole, near, target, dtype, copy, True)
+    return hand_over(whole, near, target, dtype, copy, stream)
 
 
 def _gathering_place(origin: Place, target: Place) -> Place:

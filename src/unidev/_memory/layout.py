@@ -22,6 +22,8 @@ class Layout:
     readonly: bool = False
     # False where the framework applies a pending conjugation or negation as it reads.
     literal: bool = True
+    # True only if it is literal and row-major, which every framework can hold. It spares a look at the strides.
+    plain: bool = False
 
     @property
     def nbytes(self) -> int:

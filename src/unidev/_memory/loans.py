@@ -9,10 +9,13 @@ class Loan:
     """Owned by the view's memory object, so it lasts as long as any array derived from the view.
 
     `keeper` holds the memory's first owner, never a view in between: round trips build no chain.
-    `readonly` marks a view of memory that must not be written.
+    `readonly` marks a view of memory that must not be written. This plain kind has no end to act on: it is for the
+    host, and for a record's home stream once `Record.lend_at_home` has agreed.
     """
 
     __slots__ = ("__weakref__", "keeper", "readonly", "record")
+    # The stream that was ordered in the borrower's stead, if any; see `Record.lend`.
+    entry: Stream | None = None
 
     def __init__(self, record: Record, keeper: object, readonly: bool) -> None:
         self.record = record
@@ -21,7 +24,7 @@ class Loan:
         record._writes_freely = None
 
     def is_open_on(self, stream: Stream) -> bool:
-        return stream is HOST
+        return stream is self.record.home
 
     def close(self) -> None:
         """End the native use. The memory stays allocated while the view exists."""
@@ -30,17 +33,25 @@ class Loan:
 class StreamLoan(Loan):
     """A loan of GPU memory, in use on one stream until it is closed or dropped."""
 
-    __slots__ = ("_stream", "_writable")
+    __slots__ = ("_stream", "_writable", "entry")
 
     def __init__(
-        self, record: Record, keeper: object, readonly: bool, stream: Stream, writable: bool, seen: Stream | None
+        self,
+        record: Record,
+        keeper: object,
+        readonly: bool,
+        stream: Stream,
+        writable: bool,
+        seen: Stream | None,
+        entry: Stream | None = None,
     ) -> None:
         self._stream: Stream | None = None
         self.record = record
         self.keeper = keeper
         self.readonly = readonly
         self._writable = writable
-        record.lend(stream, writable, seen)
+        self.entry = entry
+        record.lend(stream, writable, seen, entry)
         self._stream = stream
 
     def is_open_on(self, stream: Stream) -> bool:
@@ -53,8 +64,7 @@ class StreamLoan(Loan):
 
     def __del__(self, leaked: list[object] = leaked) -> None:
         try:
-            if self._stream is not None:
-                self.record.end_loan(self._stream, self._writable, self.keeper)
+            self.close()
         except BaseException:  # A finalizer never raises: the driver may be gone, or the interpreter exiting.
             leaked.append(getattr(self, "keeper", None))
 

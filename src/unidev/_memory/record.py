@@ -1,7 +1,7 @@
 """The buffer record: which streams have used an allocation, and so what each new use must wait for."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from unidev._cuda.release import hold_until_done
@@ -9,6 +9,8 @@ from unidev._cuda.streams import Stream, is_capturing, order
 
 # A record remembers this many reading or writing streams; past that, the newest takes over the oldest.
 _MOST_STREAMS = 16
+# A count of open loans that never comes down to zero.
+_FOR_GOOD = 2**62
 
 # Guards every record. Finalizers never take it, and no framework is called under it.
 _lock = threading.RLock()
@@ -35,9 +37,11 @@ class Record:
     __slots__ = (
         "__weakref__",
         "_ended",
+        "_exposed",
         "_guests",
         "_lent",
         "_lent_writable",
+        "_only_user",
         "_ordered",
         "_prune_at",
         "_reads_freely",
@@ -50,8 +54,12 @@ class Record:
         "writers",
     )
 
-    def __init__(self, home: Stream | None) -> None:
+    def __init__(self, home: Stream | None, mark_written: Callable[[Any], None] | None = None) -> None:
         self.home = self._reads_freely = self._writes_freely = home
+        # `home` for as long as no other stream has a part in the memory.
+        self._only_user = home
+        # Whether native code may use the memory on `home` at any time.
+        self._exposed = False
         self.writers: tuple[Stream, ...] = () if home is None else (home,)
         self.readers: tuple[Stream, ...] = ()
         # The streams that already follow every writer.
@@ -66,13 +74,15 @@ class Record:
         # True for the memory of an immutable framework, which takes it back in the order of `home`.
         self.immutable = False
         # Tells the owner, given its keeper, of a write that it cannot see.
-        self.mark_written: Callable[[Any], None] | None = None
+        self.mark_written = mark_written
 
     def observe(self, stream: Stream) -> None:
         """Note that native work on `stream` may have written the memory."""
-        with _lock:
-            self._note_writer(stream)
-            self._update_freedom()
+        if stream is not self._only_user:
+            with _lock:
+                self._settle()
+                self._note_writer(stream)
+                self._update_freedom()
 
     def begin_read(self, stream: Stream) -> None:
         """Order `stream` for an operation that reads. `end_read` follows the operation."""
@@ -117,34 +127,46 @@ class Record:
             for lent in conflicting:
                 order(lent, stream)
 
-    def lend(self, stream: Stream, writable: bool, seen: Stream | None) -> None:
-        """Order `stream` for native use until `end_loan`. Native work on `seen` may have written. Hot path."""
+    def lend_at_home(self, stream: Stream, seen: Stream | None) -> bool:
+        """Lend for good if `stream` is the only one with a part in the memory: nothing needs order then. Hot path."""
+        if stream is not seen or stream is not self._only_user:
+            return False
+        self._exposed = True
+        return stream is self._only_user  # Another thread may have come first.
+
+    def lend(self, stream: Stream, writable: bool, seen: Stream | None, entry: Stream | None = None) -> None:
+        """Order `stream` for native use until `end_loan`. Native work on `seen` may have written. Hot path.
+
+        A borrower that follows an `entry` stream by itself has that one ordered instead.
+        """
         with _lock:
-            if self._ended:
+            alone, self._only_user = self._only_user, None
+            if alone is not None and (seen is alone or seen is None):
+                users: Iterable[Stream] = self.writers
+                self._ordered = ()
+            else:
                 self._settle()
-            if seen is not None:
-                self._note_writer(seen)
-            for user in self._users() if writable else {*self.writers, *self._lent_writable}:
-                if user is not stream:
-                    order(stream, user)
+                if seen is not None:
+                    self._note_writer(seen)
+                users = self._users() if writable else {*self.writers, *self._lent_writable}
+            self._writes_freely = self._reads_freely = None
+            for user in users:
+                order(entry or stream, user)
             self._lent[stream] = self._lent.get(stream, 0) + 1
             if writable:
                 self._lent_writable[stream] = self._lent_writable.get(stream, 0) + 1
-            self._writes_freely = None
-            if stream is not self.home or len(self.writers) != 1:
-                self._reads_freely = None
 
     def end_loan(self, stream: Stream, writable: bool, keeper: object) -> None:
         """Safe in a finalizer: it takes no lock, and leaves the counts for the next use to settle. Hot path."""
         self._ended.append((stream, writable))
-        if stream is not self.home:
-            self.retire(stream, keeper)
+        self.retire(stream, keeper)
 
     def expose(self, stream: Stream, seen: Stream | None) -> None:
         """Lend for good, to native code whose use has no end that unidev can see."""
-        with _lock:
-            self.lend(stream, True, seen)
-            self._lent[stream] = self._lent_writable[stream] = 2**62
+        if not self.lend_at_home(stream, seen):
+            with _lock:
+                self.lend(stream, True, seen)
+                self._lent[stream] = self._lent_writable[stream] = _FOR_GOOD
 
     def retire(self, stream: Stream, keeper: object) -> None:
         """Keep the memory from being reused before the work queued on `stream` has finished."""
@@ -201,6 +223,11 @@ class Record:
             self.writers = _including(self.writers, stream)
 
     def _settle(self) -> None:
+        """Bring the counts up to date. Every use that goes through the record starts with this."""
+        self._only_user = None
+        if self._exposed and self.home is not None:
+            self._exposed = False
+            self._lent[self.home] = self._lent_writable[self.home] = _FOR_GOOD
         while self._ended:
             stream, writable = self._ended[0]
             if writable:
@@ -215,7 +242,9 @@ class Record:
         home = self.home
         follows_writers = home in self._ordered or self.writers == (home,)
         self._reads_freely = home if follows_writers and self._lent_writable.keys() <= {home} else None
-        if self._users() != {home}:
+        if self._users() == {home}:
+            self._only_user = home
+        else:
             self._writes_freely = None
 
 
