@@ -122,6 +122,19 @@ class UniArray(NumPyMethods, Storage, KernelArgument):
         """The number of elements."""
         return math.prod(self._native.shape)
 
+    @property
+    def T(self) -> "UniArray":
+        """A view with the axes in reverse order."""
+        return views.permuted(self, tuple(range(self.ndim - 1, -1, -1)))
+
+    @property
+    def mT(self) -> "UniArray":
+        """A view with the last two axes swapped."""
+        ndim = self.ndim
+        if ndim < 2:
+            raise ValueError(f"mT needs at least 2 dimensions, and this array has shape {self.shape}")
+        return views.permuted(self, (*range(ndim - 2), ndim - 1, ndim - 2))
+
     # The memory
 
     @property
@@ -137,12 +150,12 @@ class UniArray(NumPyMethods, Storage, KernelArgument):
     @property
     def ptr(self) -> int:
         """The address of the first element. It orders nothing and keeps nothing alive: use it inside `borrow`."""
-        return export.memory_layout(self).ptr
+        return views.memory_layout(self).ptr
 
     @property
     def strides(self) -> tuple[int, ...]:
         """The step along each axis, in bytes."""
-        return export.memory_layout(self).strides
+        return views.memory_layout(self).strides
 
     @property
     def stream(self) -> Stream | None:
@@ -168,7 +181,7 @@ class UniArray(NumPyMethods, Storage, KernelArgument):
 
     def synchronize(self) -> None:
         """Block until all work on this array's memory has finished, and release what was held for finished work."""
-        native, place = wrapping.unwrap(self)
+        native, place = wrapping.unwrap(views.unreversed(self)[0])
         place.backend.finish(native)
         record = existing_record(native, place)
         if record is not None and place.ordinal is not None:
@@ -198,6 +211,8 @@ class UniArray(NumPyMethods, Storage, KernelArgument):
         copy: bool | None = None,
     ) -> Any:
         """A DLPack capsule. Until its deleter runs, the memory stays alive and counts as in use on `stream`."""
+        if views.needs_copy(self, copy):
+            copy = True
         return export.to_capsule(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
@@ -205,12 +220,14 @@ class UniArray(NumPyMethods, Storage, KernelArgument):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return export.cuda_array_interface(self)
+        return views.cuda_array_interface(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if self._place.ordinal is not None:
             raise TypeError(f"this array is on {self.device}, and is never downloaded unasked; use to(x, 'numpy')")
-        return np.asarray(handover.to(self, "numpy", copy=copy), dtype, copy=False if copy is False else None)
+        forward, axes = views.unreversed(self)
+        values = handover.to(forward, "numpy", copy=copy)
+        return np.asarray(np.flip(values, axes) if axes else values, dtype, copy=False if copy is False else None)
 
     __array_ufunc__ = _UfuncProtocol()
 
@@ -258,7 +275,10 @@ class UniArray(NumPyMethods, Storage, KernelArgument):
         return (self[at] for at in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"UniArray(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+        return printing.describe(self)
+
+    def __format__(self, spec: str, /) -> str:
+        return format(self._element("a formatted number"), spec) if spec else repr(self)
 
     # Indexing and operators
 
@@ -311,5 +331,7 @@ from unidev._array import (  # noqa: E402
     inplace,
     native_operators,
     operands,
+    printing,
+    views,
     wrapping,
 )

@@ -1,13 +1,23 @@
 """Runs an operation on a backend, with its operands brought there and its stream ordered."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from unidev._array.array import UniArray
-from unidev._array.operands import as_operand, choose_place, native_at, require_together, scalar_at
-from unidev._array.state import Derived, Shared
+from unidev._array.operands import (
+    PYTHON_SCALARS,
+    Ready,
+    as_operand,
+    choose_place,
+    native_at,
+    require_together,
+    scalar_at,
+)
+from unidev._array.state import UNEXPOSED, UNTRACKED, Derived, Shared
 from unidev._array.wrapping import current_native, follow_share, public_native, wrap_result
 from unidev._backends.base import Place
+from unidev._backends.indexing import indexing_of
 from unidev._cuda.release import release_finished
 from unidev._cuda.streams import Stream, order
 from unidev._errors import ReadOnlyError
@@ -79,22 +89,62 @@ def run(
     """`body(place, *natives)`, with the arrays in its result wrapped: one, or a tuple or list, or none.
 
     An operand is an array of any kind, a scalar or None. The place is `at`, else that of the operands, else
-    `default`. `views` says that a result may share an operand's memory.
+    `default`. `views` says that a result may share an operand's memory. Hot path.
     """
-    given = operands
+    place, stream, natives, private = at, None, [], not views
+    for operand in operands:
+        if type(operand) is UniArray:
+            if stream is None:
+                place = place or operand._place
+                stream = place.current_stream()
+            state = operand._state
+            if operand._place is not place or (state is not stream and state._reads_freely is not stream):
+                break
+            private = private and state is stream
+            natives.append(public_native(operand) if views else operand._native)
+        elif operand is None or type(operand) in PYTHON_SCALARS:
+            natives.append(operand)
+        else:
+            break
+    else:
+        if place is not None and stream is not None:
+            native = body(place, *natives)
+            if not private or type(native) is not place.array_type or place.backend.immutable:
+                return _wrapped(native, place, stream)
+            result = _new(UniArray)
+            result._native = native
+            result._place = place
+            result._state = stream
+            return result
+    return _run_ordered(body, operands, default, at, views)
+
+
+def _run_ordered(
+    body: Callable[..., Any], given: Sequence[Any], default: Place | None, at: Place | None, views: bool
+) -> Any:
     operands = [as_operand(operand) for operand in given]
     arrays = [operand for operand in operands if type(operand) is UniArray]
     place = at or choose_place(arrays, default)
     if views:
         for array in arrays:
-            public_native(array)
+            if not isinstance(array._state, Derived):
+                public_native(array)
     with _Reading(place, given, operands) as reading:
         result = body(place, *reading.natives)
     return _wrapped(result, place, reading.stream)
 
 
+def read_elements(body: Callable[..., Any], array: UniArray, operands: Sequence[Any] = ()) -> UniArray:
+    """Like `run` at the place of `array`, for a body that makes no alias of it: its memory can still be reused."""
+    unexposed = array._state is UNEXPOSED
+    result: UniArray = run(body, (array, *operands), at=array._place)
+    if unexposed and not _is_traced(result):
+        array._state = UNEXPOSED
+    return result
+
+
 def _wrapped(result: Any, place: Place, stream: Stream) -> Any:
-    if isinstance(result, tuple | list):
+    if isinstance(result, (tuple, list)):
         items = [_wrapped(item, place, stream) for item in result]
         if hasattr(result, "_fields"):
             return type(result)(*items)
@@ -112,24 +162,29 @@ class _Reading:
         self.natives: list[Any] = []
         self._open: list[tuple[Record, Any]] = []
         self._borrowed: list[Place] = []
+        apart = False
         for original, operand in zip(given, operands, strict=True):
             if type(operand) is not UniArray:
-                self.natives.append(scalar_at(operand, place))
-            elif operand._place.backend is place.backend:
+                self.natives.append(operand.native if type(operand) is Ready else scalar_at(operand, place))
+                continue
+            apart = apart or operand._place is not place
+            if operand._place.backend is place.backend:
                 self.natives.append(self._own(operand, stream))
             else:
                 traced = any(_is_traced(other) for other in operands)
                 self.natives.append(native_at(operand, place, traced=traced))
                 if original is not operand and not operand._place.backend.immutable:
                     self._borrowed.append(operand._place)
+        if apart:
+            self.natives = indexing_of[place.backend].together(place, self.natives)
 
     def _own(self, array: UniArray, stream: Stream) -> Any:
         state = array._state
         if state is stream or state._reads_freely is stream:
             return array._native
         native = public_native(array)
-        record = existing_record(native, array._place)
-        if record is not None and array._place.ordinal is not None:
+        record = None if array._place.ordinal is None else existing_record(native, array._place)
+        if record is not None:
             release_finished()
             record.begin_read(array._place.current_stream())
             self._open.append((record, native))
@@ -156,15 +211,41 @@ def write(array: UniArray, operands: Sequence[Any], mutate: Callable[..., Any], 
     Mutable memory gets `mutate(place, native, *operands)`. An immutable array or a derived view gets the value
     `rebuild(place, native, *operands)`, which has its shape and dtype.
     """
-    place = array._place
-    given = operands
+    if array._place.backend.immutable or isinstance(array._state, Derived):
+        replace_value(array, _rebuilt(array, operands, rebuild))
+    else:
+        write_memory(array, operands, mutate)
+
+
+def _beside(array: UniArray, given: Sequence[Any]) -> list[Any]:
     operands = [as_operand(operand) for operand in given]
-    require_together([place, *(operand._place for operand in operands if type(operand) is UniArray)])
-    if place.backend.immutable or isinstance(array._state, Derived):
-        with _Reading(place, (array, *given), (array, *operands)) as reading:
-            value = rebuild(place, *reading.natives)
-        replace_value(array, value)
-        return
+    others = [operand for operand in operands if type(operand) is UniArray and operand._place is not array._place]
+    if others:
+        require_together([array, *others])
+    return operands
+
+
+def _rebuilt(array: UniArray, given: Sequence[Any], rebuild: Callable[..., Any]) -> Any:
+    with _Reading(array._place, (array, *given), (array, *_beside(array, given))) as reading:
+        return rebuild(array._place, *reading.natives)
+
+
+def assign_immutable(array: UniArray, operands: Sequence[Any], assign: Callable[..., Any]) -> None:
+    """Give an immutable array the value `assign(place, native, reuse, *operands)`, which is new memory.
+
+    `reuse` says that nothing else can reach `native`. A reference count alone would miss the aliases that its
+    framework makes, so this holds only for a value that was made here and has not been let out since.
+    """
+    reuse = array._state is UNEXPOSED and sys.getrefcount(array._native) <= 2
+    reuse = reuse and all(operand is not array for operand in operands)
+    value = _rebuilt(array, operands, lambda place, native, *natives: assign(place, native, reuse, *natives))
+    array._native, array._place = array._place.backend.admit(value)
+    array._state = UNTRACKED if _is_traced(array) else UNEXPOSED
+
+
+def write_memory(array: UniArray, given: Sequence[Any], mutate: Callable[..., Any]) -> None:
+    """`mutate(place, native, *operands)` on mutable memory, which no operand then overlaps unless it is `native`."""
+    place, operands = array._place, _beside(array, given)
     with _Reading(place, given, operands) as reading:
         state, stream = array._state, reading.stream
         if state is stream:
@@ -201,7 +282,23 @@ def claim_for_writing(native: Any, place: Place) -> tuple[Record, object]:
             "this array is read-only, or a view of read-only or JAX memory; "
             "write to a copy, from asarray(x, copy=True), instead"
         )
+    refuse_broadcast(native, place)
     return (found.record, found.keeper) if isinstance(found, Loan) else (found, None)
+
+
+def refuse_broadcast(native: Any, place: Place) -> None:
+    """Only NumPy marks a broadcast read-only; on a GPU, the writes to one element would race."""
+    strides = indexing_of[place.backend].strides(native)
+    if 0 in strides and 0 not in native.shape:
+        for length, stride in zip(native.shape, strides, strict=True):
+            if length > 1 and not stride:
+                raise read_only_view()
+
+
+def read_only_view() -> ReadOnlyError:
+    return ReadOnlyError(
+        "this view is read-only, as a broadcast or a diagonal is; write to a copy, from asarray(x, copy=True), instead"
+    )
 
 
 def replace_value(array: UniArray, value: Any) -> None:

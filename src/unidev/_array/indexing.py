@@ -1,44 +1,204 @@
-"""Indexing and assignment. Both keep the indexed array's backend."""
+"""Indexing and assignment, with NumPy's meaning. Both keep the indexed array's backend."""
 
 from typing import Any
 
-from unidev._array import dispatch, handover
+import numpy as np
+
+from unidev._array import dispatch, keys, views
 from unidev._array.array import UniArray
-from unidev._array.operands import is_scalar
+from unidev._array.operands import Ready, cast_beside, is_scalar, require_together, wrap_operand
+from unidev._array.state import Derived
+from unidev._array.wrapping import public_native, wrap_private
 from unidev._backends.base import Place
+from unidev._backends.indexing import indexing_of
+from unidev._backends.keys import Key, Span
+from unidev._dtypes import DType, kind_rank
+from unidev._exchange.foreign import is_array
+from unidev._memory.record import Record
 
-
-def _split(key: Any, place: Place) -> tuple[tuple[Any, ...], list[int], list[Any]]:
-    """The key as a tuple, and the positions and values of its arrays, which may come from the host."""
-    key = key if isinstance(key, tuple) else (key,)
-    positions = [at for at, part in enumerate(key) if not (part is None or part is ... or _is_plain(part))]
-    return key, positions, [handover.asarray(key[at], device=place.device) for at in positions]
-
-
-def _is_plain(part: Any) -> bool:
-    return isinstance(part, slice) or is_scalar(part)
-
-
-def _joined(key: tuple[Any, ...], positions: list[int], natives: tuple[Any, ...]) -> tuple[Any, ...]:
-    replacements = dict(zip(positions, natives, strict=True))
-    return tuple(replacements.get(at, part) for at, part in enumerate(key))
+_new = object.__new__
 
 
 def get_item(array: UniArray, key: Any) -> UniArray:
-    key, positions, indices = _split(key, array._place)
+    """Hot path: a view of mutable memory by integers and rising slices, which every backend reads alike."""
+    place, state = array._place, array._state
+    if place.backend.immutable or (type(state) is not Record and isinstance(state, Derived)):
+        return select(array, key)
+    native, integers, others = array._native, 0, False
+    for part in key if type(key) is tuple else (key,):
+        cls = type(part)
+        if cls is int:
+            integers += 1
+        elif (cls is slice and part.step is None) or part is None or part is ...:
+            others = True
+        else:
+            return select(array, key)
+    if type(state) is not Record:
+        public_native(array)
+    is_element = not others and integers == native.ndim
+    result = _new(UniArray)
+    try:
+        result._native = native[(*key, ...) if type(key) is tuple else (key, ...)] if is_element else native[key]
+    except (IndexError, OverflowError, ValueError):
+        return select(array, key)  # For the same error on every backend.
+    result._place = place
+    result._state = array._state
+    return dispatch.run(_copy, (result,)) if is_element else result
 
-    def index(place: Place, native: Any, *natives: Any) -> Any:
-        return place.ops["getitem"](native, _joined(key, positions, natives))
 
-    return dispatch.run(index, (array, *indices), at=array._place, views=True)  # type: ignore[no-any-return]
+def _copy(place: Place, native: Any) -> Any:
+    return place.backend.copy(native, place.backend.dtype_of(native), place)
 
 
-def set_item(array: UniArray, key: Any, value: Any) -> None:
-    key, positions, indices = _split(key, array._place)
-    if isinstance(value, list | tuple):
-        value = handover.asarray(value, dtype=array.dtype, device=array.device)
+def select(array: UniArray, given: Any) -> UniArray:
+    key, indices = keys.resolve(given, array)
+    backend = array._place.backend
+    if indices:
+        take = indexing_of[backend].take
+        return dispatch.read_elements(lambda place, native, *picks: take(place, native, key, picks), array, indices)
+    # One element is a copy, as NumPy's scalar is: `x[i], x[j] = x[j], x[i]` swaps.
+    is_element = all(type(part) is int for part in key.parts)
+    if backend.immutable:
+        root, window = views.window_of(array)
+        return views.windowed(root, window.indexed(key), copy=is_element)
+    view = _view(array, key)
+    return dispatch.run(_copy, (view,)) if is_element else view
 
-    def assign(place: Place, native: Any, value: Any, *natives: Any) -> Any:
-        return place.ops["setitem"](native, _joined(key, positions, natives), value)
 
-    dispatch.write(array, (value, *indices), assign, assign)
+def _view(array: UniArray, key: Key) -> UniArray:
+    """Of mutable memory, by a key that has no arrays."""
+    forward, turned = views.unreversed(array)
+    negative_steps, shape = indexing_of[array._place.backend].negative_steps, array.shape
+    parts: list[Any] = []
+    backwards, axis, kept = [], 0, 0
+    for part in key.parts:
+        if type(part) is int:
+            parts.append(shape[axis] - 1 - part if axis in turned else part)
+            axis += 1
+        elif type(part) is Span:
+            span = Span(shape[axis] - 1 - part.start, part.length, -part.step) if axis in turned else part
+            if span.step < 0 and not negative_steps:
+                backwards += [kept] if span.length > 1 else []
+                span = span.forward() if span.length else part
+            parts.append(span.as_slice())
+            axis, kept = axis + 1, kept + 1
+        elif part is None:
+            parts.append(None)
+            kept += 1
+    native = public_native(forward)[(*parts, ...)]
+    return views.reversed_view(wrap_private(native, forward._place, forward._state), backwards)
+
+
+def set_item(array: UniArray, given: Any, value: Any) -> None:
+    key, indices = keys.resolve(given, array)
+    value = _fitted(value, array, key.shape)
+    if not array._place.backend.immutable:
+        dispatch.refuse_broadcast(array._native, array._place)
+    if indices:
+        _put(array, key, indices, value)
+    elif array._place.backend.immutable:
+        root, window = views.window_of(array)
+        window = window.indexed(key)
+        # `x[key] += 1` ends by assigning a view to itself.
+        if window.readonly or not _shows(value, root, window):
+            views.assign_window(root, window, value)
+    else:
+        _fill(_view(array, key), value)
+
+
+def _shows(value: Any, root: UniArray, window: Any) -> bool:
+    state = value._state if type(value) is UniArray else None
+    return type(state) is views.Windowed and state.root is root and state.window == window
+
+
+def _fill(target: UniArray, value: Any) -> None:
+    indexing = indexing_of[target._place.backend]
+    forward, axes = views.unreversed(target)
+    if is_same_view(target, value):
+        dispatch.claim_for_writing(forward._native, forward._place)
+        return
+
+    def fill(place: Place, native: Any, value: Any) -> None:
+        missing = native.ndim - getattr(value, "ndim", 0)
+        turned = [axis - missing for axis in axes if axis >= missing]
+        indexing.fill(place, native, indexing.flip(value, turned) if turned else value)
+
+    dispatch.write_memory(forward, (value,), fill)
+
+
+def is_same_view(target: UniArray, value: Any) -> bool:
+    if type(value) is not UniArray or value._place is not target._place:
+        return False
+    first, second = views.unreversed(target)[0], views.unreversed(value)[0]
+    backend = target._place.backend
+    if first._state is not second._state or backend.is_traced(first._native) or backend.is_traced(second._native):
+        return False
+    layout = views.memory_layout(target)
+    return layout.literal and layout == views.memory_layout(value)
+
+
+def _put(array: UniArray, key: Key, indices: list[Any], value: Any) -> None:
+    indexing, state = indexing_of[array._place.backend], array._state
+
+    def put(place: Place, native: Any, *operands: Any) -> Any:
+        value, *picks = [_copy(place, other) if other is native else other for other in operands]
+        indexing.put(place, native, key, picks, value)
+        return native
+
+    def with_picks(place: Place, native: Any, reuse: bool, value: Any, *picks: Any) -> Any:
+        return indexing.with_picks(place, native, key, picks, value, reuse)
+
+    operands = (value, *indices)
+    if not array._place.backend.immutable:
+        dispatch.write(array, operands, put, put)  # A reversed view's value is a copy, and so free to change.
+    elif isinstance(state, Derived):
+        dispatch.write(array, operands, put, lambda place, native, *rest: with_picks(place, native, False, *rest))
+    else:
+        dispatch.assign_immutable(array, operands, with_picks)
+
+
+def _fitted(value: Any, array: UniArray, shape: tuple[Any, ...]) -> Any:
+    """`value` as an operand that can be assigned to elements of `array` that have `shape`."""
+    place, dtype = array._place, array.dtype
+    if is_scalar(value):
+        return scalar_for(value, dtype, place)
+    if isinstance(value, (list, tuple, range)):
+        values = np.array(value, dtype)
+        return keys.from_host(values.reshape(values.shape[_spare_axes(values.shape, shape) :]), place)
+    if type(value) is not UniArray:
+        if not is_array(value):
+            raise TypeError(f"an array takes numbers, lists of them and arrays, not {type(value).__name__}")
+        bare, value = value, wrap_operand(value)
+    else:
+        bare = None
+    if kind_rank(value.dtype) == 3:
+        _require_complex(dtype)
+    require_together((array, value))
+    spare = _spare_axes(value.shape, shape)
+    fitted = cast_beside(value[(*(0,) * spare, ...)] if spare else value, place, dtype)
+    # A bare operand is ordered more strongly, since its owner goes on with it natively.
+    return bare if bare is not None and fitted is value else fitted
+
+
+def scalar_for(scalar: Any, dtype: DType, place: Place) -> Ready:
+    """NumPy converts it, so that what overflows or is truncated is the same on every backend."""
+    if isinstance(scalar, (complex, np.complexfloating)):
+        _require_complex(dtype)
+    converted = np.empty((), dtype)
+    converted[()] = scalar
+    return Ready(indexing_of[place.backend].scalar(converted))
+
+
+def _require_complex(dtype: DType) -> None:
+    if kind_rank(dtype) in (1, 2):
+        raise TypeError(f"an array of {dtype} cannot take complex values; take real(x) or abs(x) first")
+
+
+def _spare_axes(value: tuple[int, ...], target: tuple[Any, ...]) -> int:
+    """How many leading axes of length 1 a value must lose. Raises if it does not broadcast to the target."""
+    spare = max(0, len(value) - len(target))
+    wanted = (*(1,) * spare, *target[len(target) + spare - len(value) :])
+    if any(have != 1 and want is not None and have != want for have, want in zip(value, wanted, strict=True)):
+        described = str(target).replace("None", "n")
+        raise ValueError(f"a value of shape {value} cannot be assigned to elements of shape {described}")
+    return spare

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from unidev._array.array import UniArray
-from unidev._array.wrapping import current_native, public_native, wrap
+from unidev._array.wrapping import unwrap, wrap
 from unidev._backends.base import Place
 from unidev._backends.registry import backend_of_type, host_place, resolve_place
 from unidev._device import BACKEND_NAMES
@@ -18,8 +18,17 @@ from unidev._exchange.transfer import hand_over
 PYTHON_SCALARS = frozenset((bool, int, float, complex))
 
 
+class Ready:
+    """An operand that unidev has made for one operation, in the form that its backend takes."""
+
+    __slots__ = ("native",)
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
+
+
 def is_scalar(obj: Any) -> bool:
-    return isinstance(obj, int | float | complex) or (isinstance(obj, np.generic) and IS_SUPPORTED[obj.dtype])
+    return isinstance(obj, (int, float, complex)) or (isinstance(obj, np.generic) and IS_SUPPORTED[obj.dtype])
 
 
 def is_operand(obj: Any) -> bool:
@@ -32,7 +41,7 @@ def is_operand(obj: Any) -> bool:
 
 def as_operand(obj: Any) -> Any:
     """An array as a `UniArray`; a scalar or None as it is."""
-    if type(obj) is UniArray or obj is None or is_scalar(obj):
+    if type(obj) is UniArray or obj is None or type(obj) is Ready or is_scalar(obj):
         return obj
     return wrap_operand(obj)
 
@@ -51,7 +60,7 @@ def choose_place(arrays: Sequence[UniArray], default: Place | None = None) -> Pl
     if len(places) <= 1:
         return places.pop() if places else default or host_place()
     traced = {array._place for array in arrays if array._place.backend.is_traced(array._native)}
-    require_together(places)
+    require_together(arrays)
     if len({place.backend for place in traced}) > 1:
         raise ExchangeError(
             "one operand is a JAX tracer and another a tensor that needs a gradient, and neither can leave its "
@@ -76,24 +85,42 @@ def _needed_dtypes(operand_dtypes: Iterable[DType]) -> set[DType]:
     return {dtype for dtype in pairs if dtype is not None}
 
 
-def require_together(places: Iterable[Place]) -> None:
+def require_together(arrays: Iterable[UniArray]) -> None:
     """Memory never moves between the host and a GPU, or between GPUs, unless the user asks."""
-    by_memory = {place.ordinal: place for place in places}
+    by_memory = {array._place.ordinal: array.device for array in arrays if not _is_tracer(array)}
     if len(by_memory) > 1:
-        names = " and ".join(sorted(str(place.device) for place in by_memory.values()))
+        names = " and ".join(sorted(map(str, by_memory.values())))
         raise ValueError(f"the operands are on {names}, whose memories do not mix; move one with to_device")
 
 
-def native_at(array: UniArray, place: Place, *, traced: bool = False) -> Any:
-    """An operand of another backend as a native array of `place`, for reading. `traced`: the operation is."""
-    origin = array._place
-    if origin.backend is place.backend:
-        return current_native(array)
-    if place.sharded:
-        place = resolve_place(place.backend.name, origin)
-    # A trace keeps its constants, and JAX on the CPU reads late, with no stream to hold a native write back.
-    copy = True if place.backend.immutable and (traced or place.ordinal is None) else None
-    return hand_over(public_native(array), origin, place, None, copy, None, writable=False)
+def _is_tracer(array: UniArray) -> bool:
+    """Whether the array has no memory, so that where it is cannot be known."""
+    backend = array._place.backend
+    return backend.immutable and backend.is_traced(array._native)
+
+
+def native_at(array: UniArray, place: Place, dtype: DType | None = None, *, traced: bool = False) -> Any:
+    """An operand of another backend as a native array of that of `place`, for reading. `traced`: the operation is."""
+    native, origin = unwrap(array)
+    if origin.sharded:
+        raise ExchangeError(
+            f"this operand is sharded over several devices, and {place.backend.name} holds an array on one; "
+            "gather it with to_device"
+        )
+    copy = None
+    if place.backend.immutable:
+        if traced or place.sharded or place.ordinal != origin.ordinal:
+            place = resolve_place(place.backend.name, origin)
+        # A trace keeps its constants, and JAX on the CPU reads late, with no stream to hold a native write back.
+        copy = True if traced or place.ordinal is None else None
+    return hand_over(native, origin, place, dtype, copy, None, writable=False)
+
+
+def cast_beside(array: UniArray, place: Place, dtype: DType) -> UniArray:
+    """An operand that is to become `dtype`, cast now if it is another backend's: `place` may lack its own dtype."""
+    if array._place.backend is place.backend or array.dtype == dtype:
+        return array
+    return wrap(*place.backend.admit(native_at(array, place, dtype)))
 
 
 def scalar_at(scalar: Any, place: Place) -> Any:

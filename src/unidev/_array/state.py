@@ -6,10 +6,11 @@ when the state's `_reads_freely` (for a write, `_writes_freely`) is `s`.
 - A `Stream`: nothing else refers to the memory, or it is immutable, and its last write is on that stream.
 - A `Record`: mutable memory that other arrays may use too.
 - A `Shared`: an immutable array on memory that another framework may write.
-- A `Derived`: a view that its backend cannot express, whose value is computed from another `UniArray`.
+- A `Derived`: a view that its backend cannot express. Its `_native` gives only its shape and dtype.
+- `UNEXPOSED`: an immutable array that an assignment made, and that nothing but indexing has read since.
+- `UNTRACKED`: a tracer, or a result of compiled code whose memory has not been looked at yet.
 """
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from unidev._cuda.streams import Stream
@@ -19,25 +20,34 @@ if TYPE_CHECKING:
     from unidev._array.array import UniArray
 
 
-class Shared:
-    __slots__ = ("record",)
+class Watched:
+    """A state that every operation must look at."""
+
+    __slots__ = ()
     _reads_freely = _writes_freely = None
+
+
+UNEXPOSED = Watched()
+UNTRACKED = Watched()
+
+
+class Shared(Watched):
+    __slots__ = ("record",)
 
     def __init__(self, record: Record) -> None:
         self.record = record
 
 
-class Derived(ABC):
+class Derived(Watched):
     __slots__ = ()
-    _reads_freely = _writes_freely = None
 
-    @abstractmethod
-    def refresh(self, view: "UniArray") -> None:
-        """Bring `view._native` up to date with the array that it is a view of."""
+    def value(self, view: "UniArray") -> Any:
+        """The view's present value, as a native array that is ready on the current stream."""
+        raise NotImplementedError
 
-    @abstractmethod
     def commit(self, view: "UniArray", value: Any) -> None:
-        """Write a native array of the view's shape, dtype and place through to that array."""
+        """Write a native array of the view's shape, dtype and place through to the array that it is a view of."""
+        raise NotImplementedError
 
 
-State: TypeAlias = Stream | Record | Shared | Derived
+State: TypeAlias = Stream | Record | Watched

@@ -3,14 +3,15 @@
 from typing import Any
 
 from unidev._array.array import UniArray
-from unidev._array.state import Derived, Shared
+from unidev._array.state import UNEXPOSED, UNTRACKED, Derived, Shared, State
 from unidev._backends.base import Backend, Place
 from unidev._cuda.streams import HOST, Stream
 from unidev._exchange.foreign import admit
 from unidev._exchange.lending import existing_record, record_of
+from unidev._memory.record import Record
 
 
-def wrap_private(native: Any, place: Place, stream: Stream) -> UniArray:
+def wrap_private(native: Any, place: Place, stream: State) -> UniArray:
     """Wrap an array that nothing else refers to, last written on `stream`."""
     array = object.__new__(UniArray)
     array._native = native
@@ -24,7 +25,7 @@ def wrap(native: Any, place: Place, stream: Stream | None = None) -> UniArray:
     array = wrap_private(native, place, place.current_stream())
     if place.backend.immutable:
         follow_share(array)
-        if stream is None or stream is array._state or place.backend.is_traced(native):
+        if stream is None or stream is array._state or array._state is UNTRACKED:
             return array
         record = record_of(native, place)
         array._state = Shared(record)
@@ -53,24 +54,35 @@ def wrap_result(native: Any, place: Place, stream: Stream) -> UniArray:
 
 def follow_share(array: UniArray) -> None:
     """If an immutable array shares mutable memory, arrange for it to get a copy before that is written."""
-    record = array._place.backend.watch(array._native, array)
-    if record is not None:
+    backend = array._place.backend
+    if backend.is_traced(array._native):
+        array._state = UNTRACKED  # Its place is a guess, which a concrete result such as `x > 0` must not inherit.
+    elif (record := backend.watch(array._native, array)) is not None:
         array._state = Shared(record)
 
 
 def current_native(array: UniArray) -> Any:
     """The array's native value, for use within unidev."""
-    if isinstance(array._state, Derived):
-        array._state.refresh(array)
+    state = array._state
+    if isinstance(state, Derived):
+        return state.value(array)
+    if state is UNEXPOSED:
+        array._state = array._place.current_stream()
     return array._native
 
 
 def public_native(array: UniArray) -> Any:
     """The array's native value, with a record for the aliases that may now be made of it."""
-    native, state = current_native(array), array._state
-    if type(state) is Stream and not array._place.backend.immutable:
-        array._state = record_of(native, array._place, state)
-    return native
+    state = array._state
+    if type(state) is Record:
+        return array._native
+    if array._place.backend.immutable or isinstance(state, Derived):
+        return current_native(array)
+    if type(state) is Stream:
+        array._state = record_of(array._native, array._place, state)
+    else:
+        array._state = wrap(array._native, array._place)._state
+    return array._native
 
 
 def unwrap(x: Any, prefer: Backend | None = None, copy: bool | None = None) -> tuple[Any, Place]:

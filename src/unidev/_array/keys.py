@@ -1,0 +1,150 @@
+"""Reads an index as NumPy does, and brings its arrays to the indexed array's backend."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from unidev._array.array import UniArray
+from unidev._array.operands import Ready, cast_beside, require_together, wrap_operand
+from unidev._array.wrapping import current_native, public_native
+from unidev._backends.base import Place
+from unidev._backends.indexing import indexing_of
+from unidev._backends.keys import Key, Pick, Span
+from unidev._backends.registry import host_place
+from unidev._dtypes import BOOL, SIGNED
+from unidev._exchange.foreign import is_array
+from unidev._exchange.transfer import hand_over
+
+_INT32, _INT64 = SIGNED[2:]
+_KINDS = "an index is an integer, a slice, an ellipsis, None, or an array or list of integers or booleans"
+
+
+def resolve(key: Any, array: UniArray) -> tuple[Key, list[Any]]:
+    """The key for `array`, and its index arrays, ready to be operands. Raises `IndexError` where NumPy does."""
+    shape = array.shape
+    given = [_read_part(part, array) for part in (key if isinstance(key, tuple) else (key,))]
+    spare = len(shape) - sum(_axes_taken(part) for part in given)
+    ellipses = sum(part is ... for part in given)
+    if spare < 0:
+        raise IndexError(f"too many indices: the array has {len(shape)} dimensions, and {len(shape) - spare} are named")
+    if ellipses > 1:
+        raise IndexError("an index can have only one ellipsis")
+
+    parts: list[Any] = []
+    indices: list[Any] = []
+    new_axes: list[int] = []
+    blocks: list[tuple[Any, ...]] = []
+    axis = 0
+    for part in given if ellipses or not spare else [*given, ...]:
+        if part is ...:
+            parts += [Span(0, length, 1) for length in shape[axis : axis + spare]] or [...]
+        elif part is None:
+            parts.append(None)
+        elif type(part) is slice:
+            parts.append(_span(part, shape[axis]))
+        elif type(part) is int:
+            _check_bounds(part, axis, shape[axis])
+            parts.append(part % shape[axis])
+        else:
+            is_mask = part.dtype == BOOL
+            if is_mask and part.shape != shape[axis : axis + part.ndim]:
+                raise IndexError(f"a mask of shape {part.shape} does not match the shape {shape} from axis {axis} on")
+            parts.append(Pick(max(part.ndim, 1) if is_mask else 1, is_mask))
+            blocks.append((None,) if is_mask else part.shape)
+            indices.append(index_for(array, part[None] if is_mask and not part.ndim else part, axis))
+            if is_mask and not part.ndim:
+                new_axes.append(axis + len(new_axes))
+        axis += spare if part is ... else _axes_taken(part)
+
+    kept = [1 if part is None else part.length for part in parts if part is None or type(part) is Span]
+    if not indices:
+        return Key(tuple(parts), tuple(kept)), indices
+    # The axes that the arrays make stand where the arrays do if those are side by side, and otherwise in front.
+    picking = [at for at, part in enumerate(parts) if type(part) is int or type(part) is Pick]
+    adjacent = picking[-1] - picking[0] < len(picking)
+    start = sum(part is not ... for part in parts[: picking[0]]) if adjacent else 0
+    block = _broadcast(blocks)
+    return Key(tuple(parts), (*kept[:start], *block, *kept[start:]), start, len(block), tuple(new_axes)), indices
+
+
+def _read_part(part: Any, array: UniArray) -> Any:
+    """A Python integer, a slice, None, an ellipsis, or a `UniArray` of integers or booleans."""
+    if type(part) is int or type(part) is slice or part is None or part is ...:
+        return part
+    if type(part) is UniArray:
+        index = part
+    elif isinstance(part, (bool, np.bool_, list, tuple, range)):
+        index = listed_index(part, array._place)
+    elif not isinstance(part, (np.generic, bytes)) and is_array(part):
+        index = wrap_operand(part)
+    elif hasattr(part, "__index__"):
+        return int(operator.index(part))
+    else:
+        raise IndexError(f"{_KINDS}, not {type(part).__name__}")
+    if index.dtype.kind not in "biu":
+        raise IndexError(f"{_KINDS}, not of {index.dtype}")
+    return index
+
+
+def listed_index(items: Any, place: Place) -> UniArray:
+    values = np.array(items)
+    if values.size and values.dtype.kind not in "biu":
+        raise IndexError(f"{_KINDS}, not of {values.dtype}")
+    return wrap_operand(values if values.size else values.astype(_INT64))
+
+
+def _axes_taken(part: Any) -> int:
+    if type(part) is UniArray and part.dtype == BOOL:
+        return part.ndim
+    return 0 if part is None or part is ... else 1
+
+
+def _span(part: slice, size: int) -> Span:
+    start, stop, step = part.indices(size)
+    length = max(0, -((start - stop) // step))
+    return Span(start if length else 0, length, step if length > 1 else 1)
+
+
+def _check_bounds(index: int, axis: int, size: int) -> None:
+    if not -size <= index < size:
+        raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
+
+
+def _broadcast(shapes: list[tuple[Any, ...]]) -> list[Any]:
+    """Like `numpy.broadcast_shapes`, where None is a length that is not known yet."""
+    result: list[Any] = [1] * max(len(shape) for shape in shapes)
+    for shape in shapes:
+        for at, length in enumerate(shape, len(result) - len(shape)):
+            if result[at] == 1 or (result[at] is None and length != 1):
+                result[at] = length
+            elif length is not None and length != 1 and length != result[at]:
+                raise IndexError(f"index arrays of shapes {', '.join(map(str, shapes))} do not broadcast together")
+    return result
+
+
+def index_for(array: UniArray, index: UniArray, axis: int) -> Any:
+    """An index array as an operand at the place of `array`. One on the host is checked, and may go to a GPU."""
+    place, origin = array._place, index._place
+    is_mask, own = index.dtype == BOOL, origin.backend is place.backend
+    dtype = BOOL if is_mask else _INT64 if place.abilities().holds[_INT64] else _INT32
+    if origin.ordinal is not None or origin.backend.is_traced(index._native):
+        require_together((array, index))
+        return index if own else cast_beside(index, place, dtype)
+    if own and place.ordinal is None and (is_mask or indexing_of[place.backend].checks_bounds):
+        return index
+    if own:
+        values = np.asarray(current_native(index))
+    else:
+        values = hand_over(public_native(index), origin, host_place(), writable=False)
+    if values.size and not is_mask:
+        for extreme in (values.min(), values.max()):
+            _check_bounds(int(extreme), axis, array.shape[axis])
+    return from_host(values.astype(dtype), place)
+
+
+def from_host(values: np.ndarray[Any, Any], place: Place) -> Ready:
+    """A NumPy array that nothing else refers to, as an operand at `place`."""
+    if place is host_place() or indexing_of[place.backend].takes_numpy:
+        return Ready(values)
+    return Ready(hand_over(values, host_place(), place))

@@ -1,0 +1,80 @@
+"""How a backend indexes and assigns. A framework that departs from NumPy has a module `<name>_indexing`."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from unidev._backends.base import Backend, Place
+from unidev._backends.keys import Key
+from unidev._backends.windows import Window
+from unidev._dtypes import LazyTable
+
+
+class Indexing:
+    """NumPy's way, which is CuPy's too. A `value` fits the elements that it is for, or is one from `scalar`."""
+
+    # Whether a slice with a negative step is a view.
+    negative_steps = True
+    # Whether an index array on the host that is out of bounds raises.
+    checks_bounds = True
+    # Whether NumPy arrays serve as indices and values as they are.
+    takes_numpy = False
+
+    def scalar(self, value: np.ndarray[Any, Any]) -> Any:
+        """A 0-dimensional array of the right dtype, in the form that is assigned fastest."""
+        return value[()]
+
+    def take(self, place: Place, native: Any, key: Key, indices: Sequence[Any]) -> Any:
+        """A copy of the elements that a key with arrays picks."""
+        return place.ops["getitem"](key.expanded(native), key.filled(indices))
+
+    def put(self, place: Place, native: Any, key: Key, indices: Sequence[Any], value: Any) -> None:
+        place.ops["setitem"](key.expanded(native), key.filled(indices), value)
+
+    def fill(self, place: Place, native: Any, value: Any) -> None:
+        place.ops["setitem"](native, ..., value)
+
+    def strides(self, native: Any) -> tuple[int, ...]:
+        """In any unit."""
+        return native.strides  # type: ignore[no-any-return]
+
+    # For mutable backends without negative steps
+
+    def flip(self, native: Any, axes: Sequence[int]) -> Any:
+        """A copy."""
+        raise NotImplementedError
+
+    def restride(self, native: Any, window: Window) -> Any:
+        """A view whose offset is from that of `native`, in the unit of `strides`. No stride is negative."""
+        raise NotImplementedError
+
+    # For immutable backends. With `reuse`, nothing else can reach `native`, whose memory the result may take over.
+
+    def gather(self, native: Any, window: Window) -> Any:
+        """The elements in a window on `native`, taken as row-major, in new memory."""
+        raise NotImplementedError
+
+    def with_window(self, place: Place, native: Any, window: Window, value: Any, reuse: bool) -> Any:
+        raise NotImplementedError
+
+    def with_picks(self, place: Place, native: Any, key: Key, indices: Sequence[Any], value: Any, reuse: bool) -> Any:
+        raise NotImplementedError
+
+    def is_gone(self, native: Any) -> bool:
+        """Whether the user has had the array's memory freed."""
+        raise NotImplementedError
+
+    def together(self, place: Place, natives: list[Any]) -> list[Any]:
+        """The operands of one operation at `place`, of which some are on other devices that share its memory."""
+        return natives
+
+
+def _load(backend: Backend) -> Indexing:
+    if backend.name in ("numpy", "cupy"):
+        return Indexing()
+    return importlib.import_module(f"{__package__}.{backend.name}_indexing").INDEXING  # type: ignore[no-any-return]
+
+
+indexing_of = LazyTable(_load)

@@ -1,0 +1,110 @@
+"""Indexing and assignment on torch, with NumPy's meaning."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from unidev._backends.base import Place
+from unidev._backends.indexing import Indexing
+from unidev._backends.keys import Key, Pick, Span
+from unidev._backends.windows import Window
+from unidev._dtypes import FLOAT8_NAMES
+
+# torch has no kernel that flips or scatters these, but moving an element needs only its bits.
+_SAME_BITS = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    **{getattr(torch, name): torch.int8 for name in FLOAT8_NAMES if hasattr(torch, name)},
+}
+
+
+def _movable(tensor: Any) -> Any:
+    return tensor.view(_SAME_BITS[tensor.dtype]) if tensor.dtype in _SAME_BITS else tensor
+
+
+def _restored(moved: Any, dtype: Any) -> Any:
+    return moved if moved.dtype == dtype else moved.view(dtype)
+
+
+def _picked_axes_first(native: Any, key: Key) -> tuple[Any, list[int]]:
+    """A view after the key's slices, in rising order, and the axes of the result that must then be reversed.
+
+    With the index arrays alone and in front, torch's rule for where their axes go cannot differ from NumPy's.
+    """
+    basic: list[Any] = []
+    picked: list[int] = []
+    reversed_axes, kept = [], 0
+    for part in key.parts:
+        if type(part) is Pick:
+            picked += range(kept + len(picked), kept + len(picked) + part.axes)
+            basic += [slice(None)] * part.axes
+        elif type(part) is Span:
+            if part.step < 0:
+                reversed_axes.append(kept if kept < key.block_start else kept + key.block_ndim)
+            basic.append(part.forward().as_slice())
+            kept += 1
+        elif part is not ...:
+            basic.append(part)
+            kept += part is None
+    return key.expanded(native)[tuple(basic)].movedim(picked, list(range(len(picked)))), reversed_axes
+
+
+def _usable(indices: Sequence[Any]) -> tuple[Any, ...]:
+    # torch takes uint8 for a mask, and reads a 0-dimensional index on the host to make a view.
+    return tuple(index if index.dtype == torch.bool else torch.atleast_1d(index.long()) for index in indices)
+
+
+def _block_axes(key: Key) -> tuple[list[int], list[int]]:
+    """Where torch puts the axes that the index arrays make, and where NumPy does."""
+    return list(range(key.block_ndim)), list(range(key.block_start, key.block_start + key.block_ndim))
+
+
+class TorchIndexing(Indexing):
+    negative_steps = False
+
+    def scalar(self, value: np.ndarray[Any, Any]) -> Any:
+        return value.item()
+
+    def take(self, place: Place, native: Any, key: Key, indices: Sequence[Any]) -> Any:
+        view, reversed_axes = _picked_axes_first(_movable(native), key)
+        result = view[_usable(indices)]
+        result = result.movedim(*_block_axes(key)) if key.block_ndim else result[0]
+        return _restored(result.flip(reversed_axes) if reversed_axes else result, native.dtype)
+
+    def put(self, place: Place, native: Any, key: Key, indices: Sequence[Any], value: Any) -> None:
+        view, reversed_axes = _picked_axes_first(_movable(native), key)
+        if isinstance(value, torch.Tensor):
+            value = _movable(value.to(native.dtype))
+            value = value.reshape((1,) * (len(key.shape) - value.ndim) + tuple(value.shape))
+            in_front, in_place = _block_axes(key)
+            value = (value.flip(reversed_axes) if reversed_axes else value).movedim(in_place, in_front)
+        elif native.dtype in _SAME_BITS:
+            value = _movable(torch.tensor(value, dtype=native.dtype)).item()
+        try:
+            view[_usable(indices)] = value
+        except RuntimeError as error:
+            if "shape mismatch" in str(error):
+                raise ValueError(f"this value does not fit the elements that the mask picks: {error}") from None
+            raise
+
+    def fill(self, place: Place, native: Any, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            native.copy_(value)
+        else:
+            native.fill_(value)
+
+    def strides(self, native: Any) -> tuple[int, ...]:
+        return native.stride()  # type: ignore[no-any-return]
+
+    def flip(self, native: Any, axes: Sequence[int]) -> Any:
+        return _restored(_movable(native).flip(axes), native.dtype)
+
+    def restride(self, native: Any, window: Window) -> Any:
+        view = native.as_strided(window.shape, window.strides, native.storage_offset() + window.offset)
+        return view if window.part is None else getattr(view, window.part)
+
+
+INDEXING = TorchIndexing()
