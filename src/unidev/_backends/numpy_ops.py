@@ -1,6 +1,46 @@
-"""Functions that stand in for those of the numpy namespace, where it departs from the standard or is slow."""
+"""Functions that stand in for NumPy's, where it departs from the standard or is slow."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
-MENDS: dict[str, Callable[..., Any]] = {}
+import numpy as np
+
+from unidev._backends.numpy_like_ops import as_index, shared_mends
+
+
+def _special(name: str, *operands: Any) -> Any:
+    try:
+        special = importlib.import_module("scipy.special")
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(f"NumPy's {name} comes from SciPy, which is not installed", name="scipy") from None
+    return getattr(special, name)(*operands)
+
+
+def _where(condition: Any, x1: Any, x2: Any) -> Any:
+    # `where` alone lets a Python integer wrap around.
+    if type(x1) is int or type(x2) is int:
+        dtype = np.result_type(x1, x2)
+        x1, x2 = np.asarray(x1, dtype), np.asarray(x2, dtype)
+    return np.where(condition, x1, x2)
+
+
+MENDS: dict[str, Callable[..., Any]] = {
+    **shared_mends(np),
+    # These skip the layers of Python that NumPy's functions of the same names have.
+    "sum": np.add.reduce,
+    "prod": np.multiply.reduce,
+    "max": np.maximum.reduce,
+    "min": np.minimum.reduce,
+    "all": np.ndarray.all,
+    "any": np.ndarray.any,
+    "mean": np.ndarray.mean,
+    "argmax": np.ndarray.argmax,
+    "argmin": np.ndarray.argmin,
+    "reshape": np.ndarray.reshape,
+    "clip": np.ndarray.clip,
+    "where": _where,
+    "bincount": lambda x, weights, minlength: np.bincount(as_index(x), weights, minlength),
+    "has_special": lambda name: True,
+    "special": _special,
+}

@@ -1,0 +1,111 @@
+"""The types of the functions' arguments, and how those are read."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from unidev._array import dispatch, handover
+from unidev._array.array import UniArray
+from unidev._array.operands import PYTHON_SCALARS, choose_place, is_scalar, wrap_operand
+from unidev._array.sequences import cast
+from unidev._device import Device
+from unidev._dtypes import DType
+
+
+class AnyArray(Protocol):
+    """A `UniArray`, or an array of any framework."""
+
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+DTypeLike: TypeAlias = DType | type | str
+DeviceLike: TypeAlias = Device | str
+Axes: TypeAlias = int | tuple[int, ...]
+
+
+def as_array(x: Any) -> UniArray:
+    if type(x) is UniArray:
+        return x
+    return handover.asarray(x) if is_scalar(x) or isinstance(x, list | tuple) else wrap_operand(x)
+
+
+def as_arrays(arrays: Any, function: str) -> list[UniArray]:
+    result = [as_array(array) for array in arrays]
+    if not result:
+        raise ValueError(f"{function} needs at least one array")
+    return result
+
+
+def together(arrays: Sequence[Any]) -> list[UniArray]:
+    """The arrays, each at the place where an operation on all of them would run."""
+    wrapped = [as_array(array) for array in arrays]
+    place = choose_place(wrapped)
+    return [array if array.backend == place.backend.name else array.to_device(place.device) for array in wrapped]
+
+
+def indices_for(x: UniArray, indices: Any, function: str) -> UniArray:
+    """Indices may come from the host, wherever the array is."""
+    result = as_array(indices)
+    if result.dtype.kind not in "iu":
+        if result.size:
+            raise TypeError(f"{function} needs integers here, not {result.dtype}")
+        result = cast(result, np.dtype("int32"))
+    return result.to_device(x.device) if result._place.ordinal is None and x._place.ordinal is not None else result
+
+
+def apply(name: str, /, *operands: Any, **options: Any) -> UniArray:
+    """The backend's function `name`, for one whose result is one new array."""
+    result: UniArray = dispatch.call(name, operands, **options)
+    return result
+
+
+def in_dtype(x: UniArray, dtype: DType) -> UniArray:
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
+def as_number(value: Any) -> Any:
+    """A scalar of any framework as Python's."""
+    if type(value) in PYTHON_SCALARS:
+        return value
+    return value.item() if isinstance(value, np.generic) else as_array(value)._element("a number")
+
+
+def as_integers(values: Any) -> tuple[int, ...]:
+    """A shape or some axes, given as one integer or as several."""
+    if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0):
+        return tuple([value if type(value) is int else operator.index(value) for value in values])
+    return (operator.index(values),)
+
+
+def axis_in(axis: int, ndim: int) -> int:
+    """The axis, counted from the front."""
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        raise np.exceptions.AxisError(axis, ndim)
+    return axis % ndim
+
+
+def axes_in(axes: Axes | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    """Distinct axes, counted from the front. None means all."""
+    if axes is None:
+        return tuple(range(ndim))
+    result = tuple([axis_in(axis, ndim) for axis in as_integers(axes)])
+    if len(set(result)) < len(result):
+        raise ValueError(f"an axis is named twice in {axes}")
+    return result
+
+
+def reduce(name: str, x: Any, axis: Axes | None, keepdims: bool, **options: Any) -> UniArray:
+    """A reduction. Backends get `axis` as None or a tuple of axes that are counted from the front."""
+    array = as_array(x)
+    return apply(name, array, axis=None if axis is None else axes_in(axis, array.ndim), keepdims=keepdims, **options)
+
+
+def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,111 @@
+"""Sums, extremes and moments. A reduction with no `axis` covers the whole array."""
+
+import operator
+
+import numpy as np
+
+from unidev._array.array import UniArray
+from unidev._array.dtype_rules import default_dtype, held_dtype
+from unidev._dtypes import DType
+from unidev._functions._common import (
+    AnyArray,
+    Axes,
+    DTypeLike,
+    apply,
+    as_array,
+    as_number,
+    axis_in,
+    indices_for,
+    reduce,
+)
+from unidev._functions.manipulation import reshape
+
+_UNSIGNED_OF_SIZE = {4: np.dtype("uint32"), 8: np.dtype("uint64")}
+
+
+def _accumulator(x: UniArray, dtype: DTypeLike | None) -> DType:
+    """Narrow integers are added up in the default integer's width, with their own signedness."""
+    if dtype is not None:
+        return held_dtype(dtype, x._place, x.dtype)
+    own = x.dtype
+    if own.kind not in "biu":
+        return own
+    default = default_dtype(1, x._place)
+    if own.itemsize >= default.itemsize:
+        return own
+    return _UNSIGNED_OF_SIZE[default.itemsize] if own.kind == "u" else default
+
+
+def _cumulative(name: str, x: AnyArray, axis: int | None, dtype: DTypeLike | None, include_initial: bool) -> UniArray:
+    array = as_array(x)
+    if axis is None and array.ndim > 1:
+        raise ValueError(f"{name} needs an axis for an array of shape {array.shape}")
+    array = array if array.ndim else reshape(array, (1,))
+    along = axis_in(axis or 0, array.ndim)
+    return apply(name, array, axis=along, dtype=_accumulator(array, dtype), include_initial=include_initial)
+
+
+def bincount(x: AnyArray, /, weights: AnyArray | None = None, minlength: int = 0) -> UniArray:
+    """How often each of 0, 1, 2 and so on occurs in a vector, or the sum of its `weights`. Not in the standard."""
+    array = as_array(x)
+    bins = array if array.dtype.kind == "b" else indices_for(array, array, "bincount")
+    if bins.ndim != 1 or (weights is not None and as_array(weights).shape != bins.shape):
+        raise ValueError(f"bincount needs a vector, and weights of the same shape; the array's shape is {bins.shape}")
+    if minlength < 0:
+        raise ValueError(f"minlength cannot be negative, as {minlength} is")
+    return apply("bincount", bins, weights, minlength=operator.index(minlength))
+
+
+def cumulative_prod(
+    x: AnyArray, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> UniArray:
+    """The running product along `axis`, after a leading 1 if `include_initial`."""
+    return _cumulative("cumulative_prod", x, axis, dtype, include_initial)
+
+
+def cumulative_sum(
+    x: AnyArray, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> UniArray:
+    """The running sum along `axis`, after a leading 0 if `include_initial`."""
+    return _cumulative("cumulative_sum", x, axis, dtype, include_initial)
+
+
+def max(x: AnyArray, /, *, axis: Axes | None = None, keepdims: bool = False) -> UniArray:
+    """The largest element, or NaN if there is one."""
+    return reduce("max", x, axis, keepdims)
+
+
+def mean(x: AnyArray, /, *, axis: Axes | None = None, keepdims: bool = False) -> UniArray:
+    """The arithmetic mean."""
+    return reduce("mean", x, axis, keepdims)
+
+
+def min(x: AnyArray, /, *, axis: Axes | None = None, keepdims: bool = False) -> UniArray:
+    """The smallest element, or NaN if there is one."""
+    return reduce("min", x, axis, keepdims)
+
+
+def prod(
+    x: AnyArray, /, *, axis: Axes | None = None, dtype: DTypeLike | None = None, keepdims: bool = False
+) -> UniArray:
+    """The product, computed in `dtype`. By default narrow integers are widened."""
+    array = as_array(x)
+    return reduce("prod", array, axis, keepdims, dtype=_accumulator(array, dtype))
+
+
+def std(x: AnyArray, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> UniArray:
+    """The standard deviation: the square root of `var`."""
+    return reduce("std", x, axis, keepdims, correction=as_number(correction))
+
+
+def sum(
+    x: AnyArray, /, *, axis: Axes | None = None, dtype: DTypeLike | None = None, keepdims: bool = False
+) -> UniArray:
+    """The sum, computed in `dtype`. By default narrow integers are widened."""
+    array = as_array(x)
+    return reduce("sum", array, axis, keepdims, dtype=_accumulator(array, dtype))
+
+
+def var(x: AnyArray, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> UniArray:
+    """The variance, whose divisor is the number of elements less `correction`."""
+    return reduce("var", x, axis, keepdims, correction=as_number(correction))
