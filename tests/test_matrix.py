@@ -103,7 +103,7 @@ def test_casts(source, target):
         if has(source, before) and has(target, after):
             x = make(values, source, before).T
             assert_same(ud.to(x, target, dtype=after), values.T.astype(after))
-            with pytest.raises(ValueError, match="cast|moves"):
+            with pytest.raises(ValueError, match=r"cast|moves"):
                 ud.to(x, target, dtype=after, copy=False)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from unidev._array import sequences
+from unidev._array import sequences, views
 from unidev._array.array import UniArray
 from unidev._array.operands import is_scalar
 from unidev._array.wrapping import unwrap, wrap
@@ -86,7 +86,8 @@ def explain(x: Any, target: Any, *, dtype: Any = None, copy: bool | None = None,
                 plans.append(route.explain(item, target, dtype, copy))
             else:
                 native, origin = _unwrap_for(item, target, copy)
-                plans.append(foresee(native, origin, resolve_place(target, origin), _optional_dtype(dtype), copy))
+                place, copies = resolve_place(target, origin), views.needs_copy(item, copy) or copy
+                plans.append(foresee(native, origin, place, _optional_dtype(dtype), copies))
         except ExchangeError as error:
             plans.append(Plan("refuse", str(error)))
 
@@ -103,6 +104,7 @@ def _optional_dtype(dtype: Any) -> Any:
 
 
 def _unwrap_for(x: Any, target: Any, copy: bool | None) -> tuple[Any, Place]:
+    views.needs_copy(x, copy)
     if type(x) is UniArray or backend_of_type[type(x)] is not None:
         return unwrap(x)
     return unwrap(x, preferred_backend(target), copy)

@@ -14,7 +14,7 @@ import numpy as np
 from unidev._cuda.streams import HOST, Stream
 from unidev._cuda.transfers import upload
 from unidev._device import Device, Target
-from unidev._dtypes import COMPLEX, FLOAT16, FLOAT32, FLOAT64, DType, LazyTable, as_dtype
+from unidev._dtypes import COMPLEX, FLOAT16, FLOAT32, FLOAT64, DType, LazyTable
 from unidev._memory.layout import Layout
 from unidev._memory.loans import Loan
 from unidev._memory.record import Record
@@ -165,10 +165,6 @@ class Backend(ABC):
 
     def native_dtype(self, dtype: DType) -> Any:
         return dtype
-
-    def default_dtype(self, kind: str) -> DType:
-        """Its default for "real floating", "complex floating", "integral" or "indexing"."""
-        return as_dtype(self.namespace.__array_namespace_info__().default_dtypes()[kind])
 
     def is_readonly(self, native: Any) -> bool:
         """Whether the framework itself forbids writing to this array's memory."""

@@ -103,9 +103,10 @@ class CuPyBackend(Backend):
     def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
         """Hot path."""
         ptr, shape = layout.ptr, layout.shape
-        low, high = (
-            (ptr, ptr + shape[0] * layout.strides[0]) if layout.plain and shape and shape[0] > 1 else layout.extent()
-        )
+        if layout.plain and shape and shape[0] > 1:
+            low, high = ptr, ptr + shape[0] * layout.strides[0]
+        else:
+            low, high = layout.extent()
         memory = _LentMemory(low, high - low, None, place.ordinal)
         memory.loan = loan
         return cupy.ndarray(shape, layout.dtype, MemoryPointer(memory, ptr - low), layout.strides)

@@ -52,7 +52,7 @@ def _root(array: Any) -> tuple[Any, object]:
 class NumPyBackend(Backend):
     name = "numpy"
     array_type = np.ndarray
-    namespace_name = "array_api_compat.numpy"
+    namespace_name = "numpy"
 
     def __init__(self) -> None:
         super().__init__()
