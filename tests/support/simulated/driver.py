@@ -1,0 +1,264 @@
+"""A CUDA driver in which nothing runs by itself, and vector clocks tell which work follows which.
+
+Values are computed when work is queued, so they show what program order gives. Whether a GPU would agree is decided
+by the clocks. Whatever it could get wrong is appended to `faults`, since an exception would be lost in a finalizer.
+"""
+
+import collections
+import ctypes
+import functools
+import threading
+
+from tests.support.simulated.memory import Memory
+from unidev._cuda.streams import LEGACY, PER_THREAD
+from unidev._errors import CudaError
+
+GPUS = 2
+
+
+class Clock(dict):
+    """For each stream, how many of its steps have come before. It only grows, so a finalizer may interrupt a join."""
+
+    def join(self, other):
+        for stream, step in dict.copy(other).items():
+            if step > self.get(stream, 0):
+                self[stream] = step
+
+    def covers(self, other):
+        return all(step <= self.get(stream, 0) for stream, step in dict.copy(other).items())
+
+
+class SimulatedStream:
+    """What users pass as `stream=`. Only the per-thread default streams are `blocking`."""
+
+    def __init__(self, name, handle, ordinal, blocking=False):
+        self.name, self.handle, self.device_id, self.blocking = name, handle, ordinal, blocking
+        self.clock = Clock()
+        self.capturing = False
+
+    def __cuda_stream__(self):
+        return 0, self.handle
+
+    def __repr__(self):
+        return f"<{self.name} on GPU {self.device_id}>"
+
+
+class Event:
+    def __init__(self, ordinal):
+        self.ordinal, self.clock, self.captured = ordinal, Clock(), False
+
+
+def counted(method):
+    """A call that shows in `calls`, and that `fail` can break."""
+
+    @functools.wraps(method)
+    def call(self, *args):
+        self.enter(method.__name__)
+        with self.lock:
+            return method(self, *args)
+
+    return call
+
+
+class SimulatedDriver:
+    def __init__(self):
+        self.lock = threading.RLock()
+        self.faults = []
+        self.calls = collections.Counter()
+        # Called with the name of each call, before it takes effect.
+        self.hooks = []
+        self.host_waits = 0
+        self.streams = {}
+        # What has run, and the part of that which the host has seen. Only the second orders anything.
+        self.finished, self.seen = Clock(), Clock()
+        self.memory = Memory(self)
+        self._legacy = [self._add("legacy", LEGACY, ordinal, (LEGACY, ordinal)) for ordinal in range(GPUS)]
+        self._pinned = {}
+        self._in_flight = []
+        self._thread = threading.local()
+
+    # For tests
+
+    def new_stream(self, ordinal=0, name=None):
+        """A non-blocking stream."""
+        with self.lock:
+            handle = 0x10000 + 0x100 * len(self.streams)
+            return self._add(name or f"stream {handle:#x}", handle, ordinal, (handle, ordinal))
+
+    def stream(self, handle, ordinal=0):
+        """The stream that a handle means to the calling thread."""
+        if handle != PER_THREAD:
+            if (handle or LEGACY, ordinal) not in self.streams:
+                self.faults.append(f"{handle:#x} is no stream of GPU {ordinal}")
+                raise CudaError("CUDA_ERROR_INVALID_HANDLE")
+            return self.streams[handle or LEGACY, ordinal]
+        key = handle, ordinal, threading.current_thread()
+        with self.lock:
+            return self.streams.get(key) or self._add(f"default of {key[2].name}", handle, ordinal, key, blocking=True)
+
+    def finish(self, *streams):
+        """Let the work queued on these streams, or on all, run to its end. The host is not told."""
+        with self.lock:
+            for stream in streams or tuple(self.streams.values()):
+                self.finished.join(stream.clock)
+            self.memory.release_kept()
+
+    def fail(self, name, nth=1, error=None):
+        """Make the `nth` call of `name` from now raise: a driver method, "allocate", "launch", or None for any."""
+        remaining = nth
+
+        def hook(called):
+            nonlocal remaining
+            remaining -= name in (None, called)
+            if remaining == 0:
+                self.hooks.remove(hook)
+                raise error or CudaError(f"the CUDA driver call {called} failed with CUDA_ERROR_UNKNOWN")
+
+        self.hooks.append(hook)
+
+    def enter(self, name):
+        with self.lock:
+            self.calls[name] += 1
+        for hook in tuple(self.hooks):
+            hook(name)
+
+    # For the simulated frameworks
+
+    def peek(self, stream):
+        """All that the stream's next step would follow."""
+        with self.lock:
+            clock, legacy = Clock(stream.clock), self._legacy[stream.device_id]
+            clock.join(self.seen)
+            if stream.blocking:
+                clock.join(legacy.clock)
+            elif stream is legacy:
+                for other in tuple(self.streams.values()):
+                    if other.blocking and other.device_id == stream.device_id:
+                        clock.join(other.clock)
+            return clock
+
+    def step(self, stream, after=None):
+        """Queue one piece of work, which also follows the clock `after`. Returns the stream's clock."""
+        with self.lock:
+            clock = stream.clock
+            clock.join(self.peek(stream))
+            if after:
+                clock.join(after)
+            clock[stream] = clock.get(stream, 0) + 1
+            return clock
+
+    def block_until(self, clock):
+        with self.lock:
+            self._refuse_during_capture("the host waits")
+            self.host_waits += 1
+            self.finished.join(clock)
+            self._see(clock)
+
+    # unidev's `Driver`
+
+    @counted
+    def create_event(self, ordinal):
+        return Event(ordinal)
+
+    @counted
+    def record(self, event, handle, ordinal):
+        stream = self.stream(handle, ordinal)
+        if event.ordinal != ordinal:
+            self.faults.append(f"an event of GPU {event.ordinal} is recorded on {stream}")
+        event.captured = stream.capturing
+        event.clock = Clock() if stream.capturing else Clock(self.step(stream))
+
+    @counted
+    def wait(self, event, handle, ordinal):
+        stream = self.stream(handle, ordinal)
+        if event.captured != stream.capturing:
+            self.faults.append(f"{stream} waits for an event across the edge of a capture")
+        elif not stream.capturing:
+            self.step(stream, event.clock)
+
+    @counted
+    def is_done(self, event):
+        self._refuse_during_capture("an event is queried")
+        if event.captured:
+            self.faults.append("a captured event is queried")
+        # A record with nothing unfinished ahead of it completes at once.
+        if not self.memory.has_run(event.clock):
+            return False
+        self._see(event.clock)
+        return True
+
+    @counted
+    def synchronize_event(self, event):
+        self.block_until(event.clock)
+
+    @counted
+    def synchronize(self, handle, ordinal):
+        self.block_until(self.step(self.stream(handle, ordinal)))
+
+    @counted
+    def is_capturing(self, handle, ordinal):
+        return self.stream(handle, ordinal).capturing
+
+    @counted
+    def relax_capture(self):
+        old, self._thread.relaxed = getattr(self._thread, "relaxed", False), True
+        return old
+
+    @counted
+    def restore_capture(self, mode):
+        self._thread.relaxed = mode
+
+    @counted
+    def locate(self, ptr):
+        block = self.memory.block_at(ptr)
+        if block is not None:
+            return "device", block.ordinal
+        return ("pinned" if self._is_pinned(ptr) else "pageable"), 0
+
+    @counted
+    def copy(self, destination, source, nbytes, handle, ordinal):
+        stream, memory = self.stream(handle, ordinal), self.memory
+        reads = [(source, source + nbytes)] if memory.block_at(source) else []
+        writes = [(destination, destination + nbytes)] if memory.block_at(destination) else []
+        memory.touch(stream, "a transfer", reads, writes)
+        data, clock = ctypes.string_at(source, nbytes), Clock(stream.clock)
+        if self._is_pinned(destination):
+            self._in_flight.append((clock, destination, lambda: ctypes.memmove(destination, data, nbytes)))
+            return
+        ctypes.memmove(destination, data, nbytes)
+        if not writes:
+            self.block_until(clock)
+        elif self._is_pinned(source):
+            self._in_flight.append((clock, source, lambda: self._check_unchanged(source, data)))
+
+    @counted
+    def pin(self, ptr, nbytes, ordinal):
+        self._pinned[ptr] = nbytes
+
+    @counted
+    def unpin(self, ptr, ordinal):
+        end = ptr + self._pinned.pop(ptr)
+        if any(ptr <= at < end for _, at, _ in self._in_flight):
+            self.faults.append("pinned memory is freed during a transfer")
+            self._in_flight = [transfer for transfer in self._in_flight if not ptr <= transfer[1] < end]
+
+    def _add(self, name, handle, ordinal, key, blocking=False):
+        stream = self.streams[key] = SimulatedStream(name, handle, ordinal, blocking)
+        return stream
+
+    def _is_pinned(self, ptr):
+        return any(start <= ptr < start + nbytes for start, nbytes in self._pinned.items())
+
+    def _check_unchanged(self, source, data):
+        if ctypes.string_at(source, len(data)) != data:
+            self.faults.append("the host changes pinned memory during an upload")
+
+    def _see(self, clock):
+        self.seen.join(clock)
+        for transfer in [transfer for transfer in self._in_flight if self.seen.covers(transfer[0])]:
+            self._in_flight.remove(transfer)
+            transfer[2]()
+
+    def _refuse_during_capture(self, what):
+        if not getattr(self._thread, "relaxed", False) and any(s.capturing for s in tuple(self.streams.values())):
+            self.faults.append(f"{what} during a capture, which breaks it")
