@@ -17,8 +17,9 @@ from unidev._memory.loans import open_loan
 from unidev._memory.owners import anchored
 from unidev._memory.record import Record
 
-# Readers for the arrays of other libraries, by top-level package. Each returns an array that `admit` takes.
-readers: dict[str, Callable[[Any], Any]] = {}
+# Readers for the arrays of other libraries, by top-level package. Given an object and `copy`, each returns an array
+# that `admit` takes, or else that object.
+readers: dict[str, Callable[[Any, bool | None], Any]] = {}
 
 _GPU_PROTOCOL = "__cuda_array_interface__"
 _PROTOCOLS = ("__dlpack__", _GPU_PROTOCOL, "__array_interface__", "__array_struct__", "__array__")
@@ -39,12 +40,12 @@ def admit(obj: Any, prefer: Backend | None = None, copy: bool | None = None) -> 
     backend = backend_of_type[type(obj)]
     if backend is not None:
         return backend.admit(obj)
-    reader = readers.get(type(obj).__module__.partition(".")[0])
-    if reader is not None and (array := reader(obj)) is not obj:
-        return admit(array, prefer, copy)
+    for package in packages_of(obj):
+        if package in readers and (array := readers[package](obj, copy)) is not obj:
+            return admit(array, prefer, copy)
     if dlpack.is_capsule(obj):
         layout, tensor = dlpack.consume(obj)
-        return _adopt(layout, tensor, Record(None), LEGACY, prefer)
+        return adopt(layout, tensor, Record(None), LEGACY, prefer)
     if hasattr(obj, "__dlpack__"):
         return _adopt_dlpack(obj, prefer)
     interface = getattr(obj, _GPU_PROTOCOL, None)
@@ -54,8 +55,13 @@ def admit(obj: Any, prefer: Backend | None = None, copy: bool | None = None) -> 
         if interface.get("stream") is not None:
             # The protocol asks a consumer to hold that stream back until its own work has ended.
             record.expose(resolve_stream(handle, layout.ordinal or 0), None)
-        return _adopt(layout, obj, record, handle, prefer)
+        return adopt(layout, obj, record, handle, prefer)
     return host_place().backend.admit(_as_numpy(obj, copy))
+
+
+def packages_of(obj: Any) -> list[str]:
+    """The top-level packages that define the class of `obj` and its bases."""
+    return [cls.__module__.partition(".")[0] for cls in type(obj).__mro__]
 
 
 def _adopt_dlpack(obj: Any, prefer: Backend | None) -> tuple[Any, Place]:
@@ -68,7 +74,7 @@ def _adopt_dlpack(obj: Any, prefer: Backend | None) -> tuple[Any, Place]:
         capsule = obj.__dlpack__(**arguments)
     layout, tensor = dlpack.consume(capsule)
     # Some deleters do not own the memory, and `obj` anchors the record.
-    return _adopt(layout, (tensor, obj), _record_for(obj), stream or LEGACY, prefer)
+    return adopt(layout, (tensor, obj), _record_for(obj), stream or LEGACY, prefer)
 
 
 def _record_for(obj: Any) -> Record:
@@ -78,7 +84,8 @@ def _record_for(obj: Any) -> Record:
         return Record(None)
 
 
-def _adopt(layout: Layout, keeper: object, record: Record, writer: Any, prefer: Backend | None) -> tuple[Any, Place]:
+def adopt(layout: Layout, keeper: object, record: Record, writer: Any, prefer: Backend | None) -> tuple[Any, Place]:
+    """A native array on a stranger's memory, which the stream `writer` may still be writing."""
     seen: Stream
     if layout.ordinal is None:
         place, seen = host_place(), HOST

@@ -1,0 +1,90 @@
+"""What the readers of other libraries' nested lists have in common."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from unidev._errors import ExchangeError, UnsupportedTypeError
+from unidev._exchange.foreign import packages_of
+
+# Each of these modules has its library's `ARRAY_TYPES`, and `take_apart`, which makes a `Nesting` of one.
+READERS = {"awkward": "awkward_arrays", "pyarrow": "arrow_arrays"}
+
+
+def library_reader(x: Any) -> Any:
+    """The module that reads `x`, or None."""
+    for package in READERS.keys() & packages_of(x):
+        reader = importlib.import_module(f"{__package__}.{READERS[package]}")
+        if isinstance(x, reader.ARRAY_TYPES):
+            return reader
+    return None
+
+
+def read_regular(x: Any, copy: bool | None) -> Any:
+    reader = library_reader(x)
+    return x if reader is None else reader.take_apart(x).as_array(copy)
+
+
+@dataclass
+class Nesting:
+    """Nested lists, taken apart from the outside in.
+
+    Each level is an array of offsets that spans the level below or, for lists of a fixed size, their count and size.
+    """
+
+    levels: list[Any] = field(default_factory=list)
+    values: Any = None
+    # Whether the values had to be gathered or decoded.
+    copied: bool = False
+
+    def add_offsets(self, offsets: Any, length: int) -> slice:
+        """Add a level over `length` items. Returns the part of them that it covers, which alone is read on."""
+        start, stop = int(offsets[0]), int(offsets[-1])
+        if not 0 <= start <= stop <= length:
+            raise ValueError(f"these offsets run from {start} to {stop}, but there are {length} items below them")
+        self.levels.append(offsets - start if start else offsets)
+        return slice(start, stop)
+
+    def as_lists(self) -> tuple[Any, list[Any]]:
+        """The values and offsets of a `Ragged`. The innermost lists of a fixed size become axes of the values."""
+        levels, values = list(self.levels), self.values
+        if not levels and values.ndim > 1:
+            count, size, *inner = values.shape
+            levels, values = [(count, size)], values.reshape(count * size, *inner)
+        if not levels:
+            raise TypeError("this array is flat; use unidev.asarray, or cut it into lists with Ragged(values, offsets)")
+        while len(levels) > 1 and isinstance(levels[-1], tuple):
+            values = values.reshape(*levels.pop(), *values.shape[1:])
+        return values, [np.arange(level[0] + 1) * level[1] if isinstance(level, tuple) else level for level in levels]
+
+    def as_array(self, copy: bool | None) -> Any:
+        """One native array, if the lists of each level are equally long."""
+        shapes = [level if isinstance(level, tuple) else _count_and_size(level) for level in self.levels]
+        if self.copied and copy is False:
+            raise ExchangeError("copy=False, but this array's values must be gathered; pass copy=None to allow it")
+        if not shapes:
+            return self.values
+        # Splitting the first axis never copies.
+        return self.values.reshape(shapes[0][0], *(size for _, size in shapes), *self.values.shape[1:])
+
+
+def _count_and_size(offsets: Any) -> tuple[int, int]:
+    count = len(offsets) - 1
+    size = int(offsets[1]) if count else 0
+    if not (offsets[1:] - offsets[:-1] == size).all():
+        raise UnsupportedTypeError("this array is ragged, so it has no one shape; pass it to unidev.Ragged.of")
+    return count, size
+
+
+def missing_values(remedy: str) -> UnsupportedTypeError:
+    return UnsupportedTypeError(f"this array has missing values, which would be lost; first use {remedy}")
+
+
+def records(remedy: str) -> UnsupportedTypeError:
+    return UnsupportedTypeError(f"this array holds records; pass one field at a time, as in {remedy}")
+
+
+def not_numbers(kind: object) -> UnsupportedTypeError:
+    return UnsupportedTypeError(f"this array holds {kind}; unidev takes only numbers of one dtype, and lists of them")

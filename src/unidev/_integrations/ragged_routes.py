@@ -1,0 +1,91 @@
+"""`to`, `explain` and `borrow` for a `Ragged`, and for the target "awkward"."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from unidev._array import handover
+from unidev._array.array import UniArray
+from unidev._array.wrapping import unwrap, wrap
+from unidev._backends.base import Place
+from unidev._backends.registry import backend_named, host_place, resolve_place
+from unidev._borrow import borrow
+from unidev._cuda.streams import Stream, resolve_stream
+from unidev._dtypes import EXTENDED_NAMES, as_dtype
+from unidev._errors import UnsupportedTypeError
+from unidev._exchange.plan import Plan
+from unidev._ragged import Ragged, unchecked
+
+
+class RaggedRoute:
+    """Each part goes on its own, to where the values go. `dtype` and `write` concern only the values."""
+
+    def to(self, x: Any, target: Any, dtype: Any, copy: bool | None, stream: Any) -> Any:
+        trip = _Trip(x, target, dtype, stream)
+        return trip.arrive(
+            [handover.to(part, trip.device, dtype=cast, copy=copy, stream=stream) for part, cast in trip]
+        )
+
+    def explain(self, x: Any, target: Any, dtype: Any, copy: bool | None) -> Plan:
+        trip = _Trip(x, target, dtype, None)
+        plans = [handover.explain(part, trip.device, dtype=cast, copy=copy) for part, cast in trip]
+        return max(plans, key=lambda plan: ("share", "copy", "refuse").index(plan.action))
+
+    @contextlib.contextmanager
+    def borrow(self, x: Any, target: Any, write: bool, stream: Any) -> Iterator[Any]:
+        trip = _Trip(x, target, None, stream)
+        with contextlib.ExitStack() as scope:
+            views = [scope.enter_context(borrow(trip.values, trip.device, write=write, stream=stream))]
+            for level, cast in list(trip)[1:]:
+                if cast is not None:
+                    level = handover.asarray(level, dtype=cast)
+                views.append(scope.enter_context(borrow(level, trip.device, stream=stream)))
+            yield trip.arrive(views)
+
+
+class _Trip:
+    """Where the parts of `x` go, and what is made of them there."""
+
+    def __init__(self, x: Any, target: Any, dtype: Any, stream: Any) -> None:
+        self.values: Any = x.values if type(x) is Ragged else x
+        self._offsets: tuple[UniArray, ...] = x.offsets if type(x) is Ragged else ()
+        self._dtype = dtype
+        native, origin = unwrap(self.values)
+        # Numba takes nested lists as Awkward arrays.
+        self._to_awkward = type(target) is str and target.strip().lower() in handover.target_routes
+        if self._to_awkward:
+            _check_awkward_holds(native, origin, dtype)
+            self._place = (
+                host_place() if origin.ordinal is None else backend_named("cupy").place("cuda", origin.ordinal)
+            )
+        else:
+            self._place = origin if target is None else resolve_place(target, origin)
+        self.device = target if target is None or self._place.sharded else self._place.device
+        self._stream: Stream | None = None
+        if self._place.ordinal is not None and not self._place.backend.immutable:
+            on = self._place.current_stream() if stream is None else stream
+            self._stream = resolve_stream(on, self._place.ordinal)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        """Each part, with the dtype to cast it to or None."""
+        yield self.values, self._dtype
+        narrower = {} if self.device is None else self._place.abilities().narrower
+        for level, below in zip(self._offsets, (*self._offsets[1:], self.values), strict=False):
+            # No offset exceeds the length below it, so even on a GPU these are known to fit.
+            yield level, narrower.get(level.dtype) if len(below) < 2**31 else None
+
+    def arrive(self, parts: list[Any]) -> Any:
+        if self._to_awkward:
+            awkward = importlib.import_module(f"{__package__}.awkward_arrays")
+            return awkward.assemble(parts[0], parts[1:], self._stream)
+        values, *offsets = (part if type(part) is UniArray else wrap(*unwrap(part), self._stream) for part in parts)
+        return unchecked(values, offsets)
+
+
+def _check_awkward_holds(native: Any, place: Place, dtype: Any) -> None:
+    wanted = place.backend.dtype_of(native) if dtype is None else as_dtype(dtype)
+    if wanted.name in EXTENDED_NAMES:
+        raise UnsupportedTypeError(f"Awkward has no dtype {wanted}; pass dtype= to cast to one that it has")
+    if not native.ndim:
+        raise UnsupportedTypeError("an Awkward array has at least one dimension; pass x[None]")
