@@ -2,13 +2,13 @@
 
 import mmap
 import operator
-import threading
 from collections import deque
 from typing import Any
 
 import numpy as np
 
 from unidev._cuda.driver import driver
+from unidev._cuda.forks import fork_safe_lock
 from unidev._cuda.release import leaked
 from unidev._errors import CudaError
 
@@ -54,7 +54,7 @@ class PinnedPool:
         self._limit = DEFAULT_LIMIT
         self._nbytes = 0
         self._idle: deque[Block] = deque()  # Oldest first. Finalizers append to it without the lock.
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     @property
     def limit(self) -> int:
