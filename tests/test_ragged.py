@@ -17,6 +17,7 @@ from tests.support.arrays import GPU_NAMES, assert_same, backend_of, make, param
 LISTS = [[1.0, 2.0], [], [3.0], [4.0, 5.0, 6.0]]
 NESTED = [[[4, 1], [2, -1]], [[0, -1], [1, 1], [3, -1]], [[4, 0]]]
 VALUES, OFFSETS = np.arange(1, 7, dtype=np.float32), np.array([0, 2, 2, 3, 6])
+REORDER = ak.index.Index(np.array([1, 0, 1]))
 each_awkward_backend = pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -87,8 +88,10 @@ def test_sliced_and_indexed_awkward_arrays(backend, key):
         "strided",
     ],
 )
-def test_other_awkward_layouts(array):
-    assert lists_of(ud.Ragged.of(array)) == array.tolist()
+@each_awkward_backend
+def test_other_awkward_layouts(array, backend):
+    for part in (array, array[1:], array[::-1], ak.Array(ak.contents.IndexedArray.simplified(REORDER, array.layout))):
+        assert lists_of(ud.Ragged.of(ak.to_backend(part, backend))) == part.tolist()
 
 
 @pytest.mark.parametrize("kind", [pa.list_, pa.large_list])
@@ -235,8 +238,9 @@ def test_the_level_at_fault_is_named():
 @pytest.mark.parametrize("offsets", [[0, 9], [-1, 3], [0, 5, 2, 6]])
 def test_bad_offsets_inside_an_awkward_array_are_refused(offsets):
     layout = ak.contents.ListOffsetArray(ak.index.Index(np.array(offsets)), ak.contents.NumpyArray(VALUES))
-    with pytest.raises(ValueError, match="offsets"):
-        ud.Ragged.of(layout)
+    for node in (layout, ak.contents.ListArray(layout.starts, layout.stops, layout.content)):
+        with pytest.raises(ValueError, match="offsets"):
+            ud.Ragged.of(node)
 
 
 def test_to_and_borrow_give_an_awkward_array_on_the_same_memory(device):

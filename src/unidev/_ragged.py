@@ -51,9 +51,7 @@ class Ragged:
         if isinstance(x, Ragged):
             return x
         if "torch" in packages_of(x) and is_array(x):
-            values, offsets = importlib.import_module("unidev._backends.torch_jagged").jagged_parts(x)
-            nesting = Nesting()
-            nesting.values = values[nesting.add_offsets(offsets, len(values))]
+            nesting = _take_tensor_apart(x)
         elif (reader := library_reader(x)) is not None:
             nesting = reader.take_apart(x)
         else:
@@ -92,6 +90,17 @@ def unchecked(values: Any, offsets: Iterable[Any]) -> Ragged:
     ragged = object.__new__(Ragged)
     ragged._values, ragged._offsets = values, tuple(offsets)
     return ragged
+
+
+def _take_tensor_apart(tensor: Any) -> Nesting:
+    values, offsets, lengths = importlib.import_module("unidev._backends.torch_jagged").jagged_parts(tensor)
+    nesting = Nesting()
+    if lengths is None:
+        nesting.values = values[nesting.add_offsets(offsets, len(values))]
+    else:
+        starts = offsets[: len(lengths)]
+        nesting.values = values[nesting.add_lists(starts, starts + lengths, len(values))]
+    return nesting
 
 
 def _levels_of(offsets: Any) -> Iterable[Any]:

@@ -8,7 +8,7 @@ import awkward as ak
 
 from unidev._cuda.streams import Stream
 from unidev._errors import UnsupportedTypeError
-from unidev._integrations.nesting import Nesting, missing_values, not_numbers, records
+from unidev._integrations.nesting import Nesting, missing_values, namespace_of, not_numbers, records
 
 ARRAY_TYPES = (ak.Array, ak.Record, ak.contents.Content)
 
@@ -19,39 +19,42 @@ def take_apart(array: Any) -> Nesting:
     if ak.backend(array) not in ("cpu", "cuda"):
         raise UnsupportedTypeError(f"this Awkward array's backend is {ak.backend(array)}; use ak.to_backend(x, 'cpu')")
     nesting, node = Nesting(), ak.materialize(array, highlevel=False)
-    while nesting.values is None:
-        node = _descend(node, nesting)
+    rows = slice(0, node.length)
+    while not (node.is_numpy or node.is_unknown):
+        rows, node = _rows_below(node, rows, nesting), node.content
+    nesting.values = (node if node.is_numpy else node.to_NumpyArray("float64")).data[rows]
     return nesting
 
 
-def _descend(node: Any, nesting: Nesting) -> Any:
-    """Note what a node of a layout says, and return the node within."""
+def _rows_below(node: Any, rows: Any, nesting: Nesting) -> Any:
+    """Note what a node says of its `rows`, a slice or indices, and return those of its content that they hold.
+
+    It works on the buffers, since Awkward's own operations need a further package on a GPU.
+    """
     if node.is_record:
         raise records("x['name']")
     if node.is_union:
         raise not_numbers("a union of types")
     if node.parameter("__array__") in ("string", "bytestring"):
         raise not_numbers("strings")
-    if node.is_option and not node.mask_as_bool(valid_when=True).all():
+    if node.is_option and not node.mask_as_bool(valid_when=True)[rows].all():
         raise missing_values("ak.fill_none or ak.drop_none")
     if node.is_indexed:
-        nesting.copied = True
-        return node.project()
+        nesting.copied, index = True, node.index.data[rows]
+        if ((index < 0) | (index >= node.content.length)).any():
+            raise ValueError(f"this array's index points outside the {node.content.length} items below it")
+        return index.astype("int64")
     if node.is_option:
-        return node.content[: node.length]
+        return rows
+    if node.is_regular and isinstance(rows, slice):
+        nesting.levels.append((rows.stop - rows.start, node.size))
+        return slice(rows.start * node.size, rows.stop * node.size)
     if node.is_regular:
-        nesting.levels.append((node.length, node.size))
-        return node.content[: node.length * node.size]
-    if isinstance(node, ak.contents.ListArray):
-        # Fancy indexing leaves starts and stops in any order.
-        nesting.copied |= not (node.starts.data[1:] == node.stops.data[: node.length][:-1]).all()
-        return node.to_ListOffsetArray64(False)
-    if node.is_list:
-        return node.content[nesting.add_offsets(node.offsets.data, node.content.length)]
-    if node.is_unknown:
-        return node.to_NumpyArray("float64")
-    nesting.values = node.data
-    return None
+        nesting.levels.append((len(rows), node.size))
+        return (rows[:, None] * node.size + namespace_of(rows).arange(node.size)).reshape(-1)
+    if isinstance(node, ak.contents.ListOffsetArray) and isinstance(rows, slice):
+        return nesting.add_offsets(node.offsets.data[rows.start : rows.stop + 1], node.content.length)
+    return nesting.add_lists(node.starts.data[rows], node.stops.data[rows], node.content.length)
 
 
 def assemble(values: Any, offsets: Sequence[Any], stream: Stream | None = None) -> Any:

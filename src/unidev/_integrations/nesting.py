@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unidev._errors import ExchangeError, UnsupportedTypeError
-from unidev._exchange.foreign import packages_of
+from unidev._exchange.foreign import admit, packages_of
 
 # Each of these modules has its library's `ARRAY_TYPES`, and `take_apart`, which makes a `Nesting` of one.
 READERS = {"awkward": "awkward_arrays", "pyarrow": "arrow_arrays"}
@@ -25,6 +25,10 @@ def library_reader(x: Any) -> Any:
 def read_regular(x: Any, copy: bool | None) -> Any:
     reader = library_reader(x)
     return x if reader is None else reader.take_apart(x).as_array(copy)
+
+
+def namespace_of(native: Any) -> Any:
+    return admit(native)[1].backend.namespace
 
 
 @dataclass
@@ -46,6 +50,24 @@ class Nesting:
             raise ValueError(f"these offsets run from {start} to {stop}, but there are {length} items below them")
         self.levels.append(offsets - start if start else offsets)
         return slice(start, stop)
+
+    def add_lists(self, starts: Any, stops: Any, length: int) -> Any:
+        """Like `add_offsets`, for lists in any order. If they do not adjoin, it returns the indices of their items."""
+        xp = namespace_of(starts)
+        starts, stops = xp.astype(starts, xp.int64), xp.astype(stops, xp.int64)
+        sizes = stops - starts
+        if xp.any((sizes < 0) | ((sizes > 0) & ((starts < 0) | (stops > length)))):
+            raise ValueError(f"the offsets of these lists run backward or outside the {length} items below them")
+        offsets = xp.cumulative_sum(sizes, include_initial=True)
+        self.levels.append(offsets)
+        total = int(offsets[-1])
+        if not total:
+            return slice(0, 0)
+        if xp.all(starts[1:] == stops[:-1]):
+            return slice(int(starts[0]), int(stops[-1]))
+        self.copied = True
+        items = xp.arange(total, device=starts.device)
+        return items + (starts - offsets[:-1])[xp.searchsorted(offsets, items, side="right") - 1]
 
     def as_lists(self) -> tuple[Any, list[Any]]:
         """The values and offsets of a `Ragged`. The innermost lists of a fixed size become axes of the values."""
