@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 import unidev as ud
-from tests.support.arrays import GPU_NAMES, HOST_NAMES, assert_same, make, param
+from tests.support.arrays import HOST_NAMES, make
+from tests.support.wrapped import GPU_AND_HOST, PAIRS, check, wrapped
 
 s_ = np.s_
 CUBE = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
 ROWS, COLUMNS = np.array([True, False, True]), np.array([False, True, True, False, True])
-PAIRS = [param(a, b) for names in (HOST_NAMES, GPU_NAMES) for a in names for b in names]
-HOST_INTO_GPU = [param(a, b) for a in GPU_NAMES for b in HOST_NAMES]
 
 KEYS = [
     1,
@@ -52,16 +51,6 @@ KEYS = [
 ]
 
 
-def wrapped(values, device, dtype=None):
-    return ud.asarray(make(values, device, dtype))
-
-
-def check(array, expected, device):
-    assert type(array) is ud.UniArray
-    assert array.device == device
-    assert_same(array.native, expected)
-
-
 def key_on(key, device):
     parts = key if isinstance(key, tuple) else (key,)
     narrow = {np.dtype("int64"): np.int32}
@@ -84,7 +73,8 @@ def test_a_key_selects_and_assigns_what_it_does_in_numpy(device, key):
 @pytest.mark.parametrize(
     "key",
     [3, -4, s_[0, 4], s_[::-1, 0, 5], s_[0, 0, 0, 0], s_[::-1, ..., ...], 1.0, "a", 2**70, [0.5], [3], [[-4]],
-     np.array(3), np.array([2**32]), np.array([2**63], np.uint64), s_[[0, 1], [0, 1, 2]], ROWS[:2], s_[ROWS, [0, 1, 2]]],
+     np.array(3), np.array([2**32]), np.array([2**63], np.uint64),
+     s_[[0, 1], [0, 1, 2]], ROWS[:2], s_[ROWS, [0, 1, 2]]],
     ids=lambda key: " ".join(repr(key).split()),
 )  # fmt: skip
 def test_a_bad_key_raises_and_changes_nothing(device, key):
@@ -102,7 +92,7 @@ def test_a_host_index_array_is_checked(device, source):
         wrapped(CUBE, device)[make([0, 3], source, np.int32)]
 
 
-@pytest.mark.parametrize(("device", "source"), PAIRS + HOST_INTO_GPU)
+@pytest.mark.parametrize(("device", "source"), PAIRS + GPU_AND_HOST)
 def test_an_index_array_may_be_of_any_framework(device, source):
     values = np.arange(300, dtype=np.float32)
     x = wrapped(values, device)
@@ -116,7 +106,7 @@ def test_an_index_array_may_be_of_any_framework(device, source):
     check(x, np.where(values < 3, np.float32(-1), values), device)
 
 
-@pytest.mark.parametrize(("gpu", "host"), HOST_INTO_GPU)
+@pytest.mark.parametrize(("gpu", "host"), GPU_AND_HOST)
 def test_only_indices_and_scalars_pass_from_the_host_to_a_gpu(gpu, host):
     with pytest.raises(ValueError, match="to_device"):
         wrapped(CUBE, host)[make([0], gpu, np.int32)]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from unidev._array.kernel_argument import KernelArgument
 from unidev._array.numpy_methods import NumPyMethods
 from unidev._array.state import Shared, State
 from unidev._array.storage import Storage
@@ -21,6 +20,9 @@ from unidev._observers import observers, report
 
 _Operator = Callable[["UniArray", Any], "UniArray"]
 _new = object.__new__
+
+# The standard's function behind each operator that has a hot path of its own.
+OPERATOR_NAMES: dict[Any, str] = {}
 
 
 def _operator(name: str) -> _Operator:
@@ -46,6 +48,7 @@ def _operator(name: str) -> _Operator:
             return NotImplemented  # type: ignore[no-any-return]
         return dispatch.binary(name, self, other)
 
+    OPERATOR_NAMES[operator] = name
     return operator
 
 
@@ -81,7 +84,7 @@ class _UfuncProtocol:
         return array_ufunc.__get__(array, owner)
 
 
-class UniArray(NumPyMethods, Storage, KernelArgument):
+class UniArray(NumPyMethods, Storage):
     """An array of NumPy, CuPy, JAX or torch behind the Array API's array object. Make one with `unidev.asarray`.
 
     Operations run on the array's own backend, and act in program order whichever streams they are on.

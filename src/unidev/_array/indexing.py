@@ -13,6 +13,7 @@ from unidev._backends.base import Place
 from unidev._backends.indexing import indexing_of
 from unidev._backends.keys import Key, Span
 from unidev._dtypes import DType, kind_rank
+from unidev._errors import ExchangeError
 from unidev._exchange.foreign import is_array
 from unidev._memory.record import Record
 
@@ -133,7 +134,10 @@ def is_same_view(target: UniArray, value: Any) -> bool:
     backend = target._place.backend
     if first._state is not second._state or backend.is_traced(first._native) or backend.is_traced(second._native):
         return False
-    layout = views.memory_layout(target)
+    try:
+        layout = views.memory_layout(target)
+    except ExchangeError:  # It stands for other values, inside a transform.
+        return False
     return layout.literal and layout == views.memory_layout(value)
 
 

@@ -72,9 +72,10 @@ def view_of(x: Any, compute: Callable[[Place, Any], Any], mirror: Callable[[Any]
             result._state = Windowed(root, mirrored)
         return result
     result = dispatch.run(compute, (array,), views=True)
-    if indexing_of[backend].negative_steps or result._state is array._state or backend.find(array._native) is None:
+    indexing = indexing_of[backend]
+    if indexing.negative_steps or indexing.is_view_of(result._native, array._native):
         return result
-    return restrided(array, mirror, result)
+    return _restrided(array, compute, mirror, result)
 
 
 def permuted(array: UniArray, axes: tuple[int, ...]) -> UniArray:
@@ -124,7 +125,7 @@ def unreversed(array: UniArray) -> tuple[UniArray, tuple[int, ...]]:
     return (state.forward, state.axes) if type(state) is Reversed else (array, ())
 
 
-def restrided(array: UniArray, mirror: Callable[[Any], Any], copy: UniArray) -> UniArray:
+def _restrided(array: UniArray, compute: Callable[..., Any], mirror: Callable[[Any], Any], copy: UniArray) -> UniArray:
     """The view that NumPy makes where this backend has made `copy`, or else that copy."""
     forward, axes = unreversed(array)
     native, indexing = public_native(forward), indexing_of[array._place.backend]
@@ -134,7 +135,8 @@ def restrided(array: UniArray, mirror: Callable[[Any], Any], copy: UniArray) -> 
         return copy
     backwards = [axis for axis, stride in enumerate(window.strides) if stride < 0]
     offset, strides = _turned(window.shape, window.strides, backwards)
-    view = indexing.restride(native, window._replace(offset=window.offset + offset, strides=strides))
+    window = window._replace(offset=window.offset + offset, strides=strides)
+    view = indexing.restride(native, window, lambda: compute(forward._place, native))
     backwards = [axis for axis in backwards if window.shape[axis] > 1]
     return reversed_view(wrap_private(view, forward._place, forward._state), backwards)
 

@@ -1,7 +1,7 @@
 """How a backend indexes and assigns. A framework that departs from NumPy has a module `<name>_indexing`."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,11 @@ class Indexing:
         """A copy."""
         raise NotImplementedError
 
-    def restride(self, native: Any, window: Window) -> Any:
-        """A view whose offset is from that of `native`, in the unit of `strides`. No stride is negative."""
+    def is_view_of(self, result: Any, native: Any) -> bool:
+        raise NotImplementedError
+
+    def restride(self, native: Any, window: Window, likely: Callable[[], Any]) -> Any:
+        """A view with no negative stride, offset from `native` in the unit of `strides`. It may be `likely()`."""
         raise NotImplementedError
 
     # For immutable backends. With `reuse`, nothing else can reach `native`, whose memory the result may take over.

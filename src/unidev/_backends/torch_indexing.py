@@ -1,6 +1,6 @@
 """Indexing and assignment on torch, with NumPy's meaning."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,15 @@ def _block_axes(key: Key) -> tuple[list[int], list[int]]:
     return list(range(key.block_ndim)), list(range(key.block_start, key.block_start + key.block_ndim))
 
 
+def owner_of(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _has_layout(tensor: Any, window: Window) -> bool:
+    steps = zip(window.shape, tensor.stride(), window.strides, strict=True)
+    return tensor.shape == window.shape and all(length == 1 or have == want for length, have, want in steps)
+
+
 class TorchIndexing(Indexing):
     negative_steps = False
 
@@ -102,7 +111,16 @@ class TorchIndexing(Indexing):
     def flip(self, native: Any, axes: Sequence[int]) -> Any:
         return _restored(_movable(native).flip(axes), native.dtype)
 
-    def restride(self, native: Any, window: Window) -> Any:
+    def is_view_of(self, result: Any, native: Any) -> bool:
+        return owner_of(result) is owner_of(native)
+
+    def restride(self, native: Any, window: Window, likely: Callable[[], Any]) -> Any:
+        # Autograd, `vmap` and the compiler all cope better with any other view than with `as_strided`.
+        if window.part is None and window.offset == 0:
+            if _has_layout(native, window):
+                return native
+            if _has_layout(view := likely(), window):
+                return view
         view = native.as_strided(window.shape, window.strides, native.storage_offset() + window.offset)
         return view if window.part is None else getattr(view, window.part)
 

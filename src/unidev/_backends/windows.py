@@ -43,7 +43,8 @@ class Window(NamedTuple):
 
     def mirrored(self, operation: Callable[[Any], Any], is_complex: bool) -> "Window | None":
         """After an operation on NumPy arrays, or None if NumPy would copy."""
-        interface = {"typestr": "|V0", "data": (_ORIGIN, False), "shape": self.shape, "strides": self.strides}
+        shape, strides = tuple(map(int, self.shape)), tuple(map(int, self.strides))  # A compiler's may be symbols.
+        interface = {"typestr": "|V0", "data": (_ORIGIN, False), "shape": shape, "strides": strides}
         try:
             result = operation(np.asarray(SimpleNamespace(__array_interface__=interface)).view(_Shadow))
         except _NoViewError:

@@ -1,5 +1,0 @@
-"""What kernel compilers ask of an argument."""
-
-
-class KernelArgument:
-    __slots__ = ()
