@@ -181,11 +181,14 @@ class SimulatedDriver:
         self._refuse_during_capture("an event is queried")
         if event.captured:
             self.faults.append("a captured event is queried")
-        # A record with nothing unfinished ahead of it completes at once.
-        if not self.memory.has_run(event.clock):
-            return False
-        self._see(event.clock)
-        return True
+        return self._query(event.clock)
+
+    @counted
+    def is_idle(self, handle, ordinal):
+        stream = self.stream(handle, ordinal)
+        if stream.capturing:
+            self.faults.append(f"{stream} is queried during its capture, which breaks it")
+        return self._query(stream.clock)
 
     @counted
     def synchronize_event(self, event):
@@ -252,6 +255,13 @@ class SimulatedDriver:
     def _check_unchanged(self, source, data):
         if ctypes.string_at(source, len(data)) != data:
             self.faults.append("the host changes pinned memory during an upload")
+
+    def _query(self, clock):
+        """A record or a wait with no unfinished work ahead of it completes at once."""
+        if not self.memory.has_run(clock):
+            return False
+        self._see(clock)
+        return True
 
     def _see(self, clock):
         self.seen.join(clock)
