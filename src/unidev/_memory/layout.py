@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from unidev._cuda.driver import driver
 from unidev._dtypes import DType
 from unidev._errors import ExchangeError
 
 MAX_DIMENSIONS = 64
 ADDRESS_LIMIT = 2**62
+# Where memory can be: above the first page, and within the widest virtual addresses of any processor.
+ADDRESSES = range(4096, 2**57)
 
 
 @dataclass(slots=True)
@@ -24,6 +28,8 @@ class Layout:
     literal: bool = True
     # True only if it is literal and row-major, which every framework can hold. It spares a look at the strides.
     plain: bool = False
+    # A writable NumPy array of a built-in dtype that is exactly this and owns the memory, where one is at hand.
+    array: Any = None
 
     @property
     def nbytes(self) -> int:
@@ -72,8 +78,27 @@ def validated(layout: Layout, protocol: str) -> Layout:
     """`layout`, if it can describe real memory. Whatever an unknown producer says goes through here."""
     fault = _fault(layout)
     if fault:
-        raise ExchangeError(f"the producer's {protocol} description is invalid: {fault}")
+        raise invalid(protocol, fault)
     return layout
+
+
+def invalid(protocol: str, fault: str) -> ExchangeError:
+    return ExchangeError(f"the producer's {protocol} description is invalid: {fault}")
+
+
+def gpu_at(address: int) -> int:
+    """The GPU of an address that a producer gave. A kernel that met any other would spoil the whole CUDA context."""
+    kind, ordinal = driver().locate(address)
+    if kind == "pageable":
+        raise ExchangeError(f"the producer says that its array is on a GPU, but {address:#x} is not CUDA memory")
+    return ordinal
+
+
+def require_gpu_memory(layout: Layout) -> None:
+    low, high = layout.extent()
+    if low < high:
+        gpu_at(low)
+        gpu_at(high - 1)
 
 
 def _fault(layout: Layout) -> str | None:
@@ -91,6 +116,6 @@ def _fault(layout: Layout) -> str | None:
     if layout.ptr == 0:
         return f"its pointer is null, yet its shape {shape} holds data"
     low, high = layout.extent()
-    if low <= 0 or high >= ADDRESS_LIMIT or any(abs(stride) >= ADDRESS_LIMIT for stride in strides):
-        return f"its pointer and strides {strides} reach outside the address space"
+    if low not in ADDRESSES or high not in ADDRESSES or any(abs(stride) >= ADDRESS_LIMIT for stride in strides):
+        return f"its pointer {layout.ptr:#x} and strides {strides} reach outside the address space"
     return None
