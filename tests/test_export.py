@@ -74,12 +74,11 @@ def test_pending_negation_and_gradients_do_not_slip_through():
         np.from_dlpack(ud.asarray(torch.ones(2, requires_grad=True)))
 
 
-def test_host_arrays_take_no_stream_and_have_no_cuda_interface(host_device):
+def test_host_arrays_ignore_the_stream_and_have_no_cuda_interface(host_device):
     x = ud.asarray(make(VALUES, host_device))
     assert x.__dlpack_device__() == (1, 0)
     assert not hasattr(x, "__cuda_array_interface__")
-    with pytest.raises(BufferError, match="stream=None"):
-        x.__dlpack__(stream=1)
+    assert_same(torch.from_dlpack(x.__dlpack__(stream=1)), VALUES)
     with pytest.raises(BufferError, match="device type 10"):
         x.__dlpack__(dl_device=(10, 0))
 

@@ -3,6 +3,7 @@
 import unidev.fft
 import unidev.linalg
 import unidev.special
+from unidev import _checking  # noqa: F401
 from unidev._array.array import UniArray
 from unidev._array.handover import asarray, explain, from_dlpack, to, to_device
 from unidev._borrow import borrow

@@ -44,7 +44,7 @@ def borrow(
 @contextlib.contextmanager
 def _borrow(x: Any, target: Any, write: bool, stream: Any) -> Iterator[Any]:
     release_finished()
-    native, origin = unwrap(x, None if write else preferred_backend(target))
+    native, origin = unwrap(x, None, False) if write else unwrap(x, preferred_backend(target))
     beside = _mutable_place_beside(origin) if write and target is None else origin
     place = beside if target is None else resolve_place(target, origin)
     if write and target is not None and place.backend.immutable:

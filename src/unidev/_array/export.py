@@ -99,9 +99,7 @@ def _consumer(place: Place) -> Place | None:
 def _consumer_stream(stream: Any, place: Place) -> Stream | None:
     """None for DLPack's -1, with which a consumer takes the ordering upon itself."""
     if place.ordinal is None:
-        if stream is not None and stream != -1:
-            raise ExchangeError(f"this array is on the host, where DLPack takes stream=None, not {stream!r}")
-        return HOST
+        return HOST  # Nothing is pending there, and cuda.core names its stream whatever the device.
     if stream == -1:
         return None
     if isinstance(stream, int) and stream == 0:

@@ -96,7 +96,8 @@ def explain(x: Any, target: Any, *, dtype: Any = None, copy: bool | None = None,
     else:
         one(x)
     nothing = Plan("share", "there is no array to hand over")
-    return max(plans, key=lambda plan: ("share", "copy", "refuse").index(plan.action), default=nothing)
+    worst = max(plans, key=lambda plan: ("share", "copy", "refuse").index(plan.action), default=nothing)
+    return Plan(worst.action, worst.reason)
 
 
 def _optional_dtype(dtype: Any) -> Any:

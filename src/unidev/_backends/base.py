@@ -170,6 +170,10 @@ class Backend(ABC):
         """Whether the framework itself forbids writing to this array's memory."""
         return self.immutable
 
+    def write_detector(self, native: Any) -> Callable[[], bool]:
+        """For the checking mode: tells whether `native` or a view of it may have been written. It keeps no memory."""
+        return lambda: True
+
     def is_traced(self, native: Any) -> bool:
         """Whether the framework follows what is computed from `native`, so that it must stay on this backend."""
         return False
@@ -177,6 +181,9 @@ class Backend(ABC):
     @abstractmethod
     def layout(self, native: Any, place: Place) -> Layout:
         """Orders nothing. Raises if the array has no memory of its own to show."""
+
+    def pointer(self, native: Any, place: Place) -> int:
+        return self.layout(native, place).ptr
 
     def check_can_leave(self, native: Any) -> None:  # noqa: B027
         """Raises if something would be lost were another framework to take `native`."""
@@ -210,6 +217,10 @@ class Backend(ABC):
     def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
         """An array on memory that its abilities allow. Its memory object owns `loan`."""
 
+    def numpy_view(self, native: Any) -> Any:
+        """A quick share with NumPy that needs no loan, or None. Its base must lead to an array of this backend."""
+        return None
+
     # Making arrays
 
     @abstractmethod
@@ -223,7 +234,7 @@ class Backend(ABC):
     def upload(self, host: np.ndarray[Any, Any], ptr: int, place: Place) -> Any:
         """A copy on the GPU of the row-major array at `ptr`, which is free to change once this returns."""
         result = self.empty(host.shape, host.dtype, place)
-        upload(self.layout(result, place).ptr, ptr, host.nbytes, place.current_stream())
+        upload(self.pointer(result, place), ptr, host.nbytes, place.current_stream())
         return result
 
     def move(self, native: Any, place: Place) -> Any:
@@ -233,6 +244,12 @@ class Backend(ABC):
     def pin_to_stream(self, native: Any, stream: Stream) -> None:
         """Tell its allocator that a traced array, for which no view can stand in, is in use on `stream`."""
         raise NotImplementedError
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    def free_cached_memory(self) -> None:  # noqa: B027
+        """Give the GPU memory that its allocator keeps for reuse back to the driver."""
 
     # For immutable backends only
 

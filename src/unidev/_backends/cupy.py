@@ -77,6 +77,9 @@ class CuPyBackend(Backend):
         plain = native.flags.c_contiguous and 1 not in shape  # The stride of an axis of length 1 can be anything.
         return Layout(native.data.ptr, shape, native.strides, native.dtype, place.ordinal, False, True, plain)
 
+    def pointer(self, native: Any, place: Place) -> int:
+        return native.data.ptr  # type: ignore[no-any-return]
+
     def export(self, native: Any, place: Place, stream: Stream) -> tuple[Layout, Record, object]:
         """Hot path."""
         memory = native.data.mem
@@ -112,12 +115,16 @@ class CuPyBackend(Backend):
         return cupy.ndarray(shape, layout.dtype, MemoryPointer(memory, ptr - low), layout.strides)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:
-        return self._on(place, cupy.empty)(shape, dtype)
+        return self._on(place, cupy.ndarray)(shape, dtype)
 
     def copy(self, native: Any, dtype: DType, place: Place) -> Any:
         if dtype == native.dtype:
             return self._on(place, native.copy)()
         return self._on(place, native.astype)(dtype, order="C")
+
+    def free_cached_memory(self) -> None:
+        for place in self._places.values():
+            self._on(place, cupy.get_default_memory_pool().free_all_blocks)()
 
     def function(self, name: str, place: Place) -> Callable[..., Any]:
         return self._on(place, super().function(name, place))

@@ -27,6 +27,7 @@ from unidev._observers import observers, report
 
 # XLA checks the GPU's alignment only when it runs a computation.
 _ALIGNMENT = {"cpu": 64, "cuda": 16}
+_SMALL_UPLOAD = 2**16
 _HOLDS_WITHOUT_X64 = _dtypes.membership(_dtypes.NAMES.difference(dtype.name for dtype in _dtypes.NARROWER))
 
 
@@ -57,12 +58,12 @@ class _Offer:
         return self._capsule
 
 
-def _public_import(capsule: Any, place: Place) -> Any:
+def _public_import(capsule: Any, place: Place, entry: Stream | None) -> Any:
     return jax.dlpack.from_dlpack(_Offer(capsule, place))
 
 
-def _private_import(capsule: Any, place: Place) -> Any:
-    entry = place.entry_stream
+def _private_import(capsule: Any, place: Place, entry: Stream | None) -> Any:
+    """The array is defined by the work queued on `entry`, or at once."""
     handle = None if entry is None else entry._handle
     return _jax.dlpack_managed_tensor_to_buffer(capsule, place.native_device, stream=handle, copy=False)
 
@@ -232,14 +233,24 @@ class JaxBackend(Backend):
             record.observe(stream)
         return layout, record, _Export(native, capsule)
 
+    def numpy_view(self, native: Any) -> Any:
+        """Hot path."""
+        if type(native) is not self.array_type or jax_shares.share_of(native) is not None:
+            return None
+        try:
+            return np.asarray(memoryview(native))
+        except BufferError:  # The buffer protocol lacks the dtype or the layout.
+            return None
+
     def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
         """Hot path."""
         if 1 in layout.shape and layout.is_row_major():
             # The stride of an axis of length 1 is arbitrary, but XLA would take it for a layout of its own.
             layout.strides = row_major_strides(layout.shape, layout.dtype.itemsize)
-        if place.entry_stream is not None and loan.entry is None:
-            order(place.entry_stream, place.current_stream())
-        array = _import_capsule(dlpack.legacy_capsule(layout, loan), place)
+        entry = None if loan.entry is HOST else place.entry_stream
+        if entry is not None and loan.entry is None:
+            order(entry, place.current_stream())
+        array = _import_capsule(dlpack.legacy_capsule(layout, loan), place, entry)
         jax_shares.open_share(layout, loan, place, array)
         return array
 
@@ -257,14 +268,20 @@ class JaxBackend(Backend):
     def upload(self, host: np.ndarray[Any, Any], ptr: int, place: Place) -> Any:
         if host.nbytes >= STAGED_UPLOAD_FROM:
             return self.seal(super().upload(host, ptr, place))
+        # `device_put` reads its argument after it has returned. Copying a small one is quicker than waiting.
         with self.untraced():
-            return jax.device_put(host.copy(), place.native_device)  # It reads its argument after it has returned.
+            if host.nbytes <= _SMALL_UPLOAD:
+                return jax.device_put(host.copy(), place.native_device)
+            return jax.device_put(host, place.native_device).block_until_ready()
 
     def move(self, native: Any, place: Place) -> Any:
         if self.is_traced(native):
             return jax.device_put(native, place.native_device)
         with self.untraced():
             return jax.device_put(native, _sharding_on(place.native_device), may_alias=False)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
 
     def watch(self, native: Any, holder: Holder) -> Record | None:
         share = None if self.is_traced(native) else jax_shares.share_of(native)

@@ -7,8 +7,8 @@ import numpy as np
 
 from unidev import _dtypes
 from unidev._backends.base import Abilities, Backend, Place
+from unidev._backends.registry import backend_of_type
 from unidev._cuda.streams import HOST, Stream
-from unidev._cuda.transfers import aligned_bytes
 from unidev._dtypes import DType
 from unidev._errors import UnsupportedTypeError
 from unidev._memory.carrier import ADDRESS_SPACE, ORIGIN, Carrier, host_view
@@ -90,15 +90,23 @@ class NumPyBackend(Backend):
 
     def export(self, native: Any, place: Place, stream: Stream) -> tuple[Layout, Record, object]:
         """Hot path."""
-        if native.base is None:
-            return self.layout(native, place), anchored(native, HOST), native
-        return super().export(native, place, stream)
+        if native.base is not None:
+            return super().export(native, place, stream)
+        layout = self.layout(native, place)
+        if not layout.readonly and layout.dtype.isbuiltin == 1:
+            layout.array = native
+        return layout, anchored(native, HOST), native
 
     def find(self, native: Any) -> Record | Loan | None:
         root, owner = _root(native)
         if type(root) is Carrier:
             return root.keeper  # type: ignore[return-value]
-        return find_anchored(root, owner)
+        lender = None if owner is None else backend_of_type[type(owner)]
+        if lender is None or lender.immutable:
+            return find_anchored(root, owner)
+        # A view that its own framework made, as `numpy_view` does.
+        found = lender.find(owner) or lender.attach(owner, HOST)
+        return found if isinstance(found, Loan) else Loan(found, lender.keeper(owner), False)
 
     def attach(self, native: Any, home: Stream) -> Record:
         root, owner = _root(native)
@@ -115,9 +123,10 @@ class NumPyBackend(Backend):
 
 
 def aligned_copy(array: np.ndarray[Any, Any], dtype: DType) -> np.ndarray[Any, Any]:
-    """A row-major copy that every host backend can hold."""
-    result: np.ndarray[Any, Any] = np.ndarray(array.shape, dtype, aligned_bytes(array.size * dtype.itemsize)[0])
-    np.copyto(result, array, casting="unsafe")
+    """A row-major copy that every host backend can hold: JAX needs a 64-byte boundary."""
+    memory = np.empty(array.size * dtype.itemsize + 64, np.uint8)
+    result: np.ndarray[Any, Any] = np.ndarray(array.shape, dtype, memory, -pointer_of(memory) % 64)
+    result[...] = array
     return result
 
 

@@ -31,6 +31,10 @@ def backend_named(name: str) -> Backend:
     return backend
 
 
+def loaded_backends() -> list[Backend]:
+    return list(_backends.values())
+
+
 def is_installed(name: str) -> bool:
     return name in _backends or importlib.util.find_spec(name) is not None
 

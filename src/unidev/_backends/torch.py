@@ -160,6 +160,14 @@ class TorchBackend(Backend):
     def is_traced(self, native: Any) -> bool:
         return (native.requires_grad and torch.is_grad_enabled()) or _has_tangent(native)
 
+    def write_detector(self, native: Any) -> Callable[[], bool]:
+        if native.is_inference():
+            return super().write_detector(native)
+        counter = native.detach()
+        counter.data = native.new_empty(0)  # It keeps the version counter that it shares with `native`.
+        version = counter._version
+        return lambda: bool(counter._version != version)
+
     def check_can_leave(self, native: Any) -> None:
         if self.is_traced(native):
             raise ExchangeError(
@@ -187,6 +195,21 @@ class TorchBackend(Backend):
         strides = tuple([step * itemsize for step in steps])
         plain = literal and native.is_contiguous()
         return Layout(ptr, tuple(native.shape), strides, dtype, place.ordinal, False, literal, plain)
+
+    def pointer(self, native: Any, place: Place) -> int:
+        return native.data_ptr()  # type: ignore[no-any-return]
+
+    def numpy_view(self, native: Any) -> Any:
+        """Hot path."""
+        if native.requires_grad or getattr(forward_ad, "_current_level", 0) >= 0:
+            return None
+        try:
+            storage = native.untyped_storage()
+            if isinstance(getattr(storage, "_unidev", None), Loan) or not storage.data_ptr():
+                return None
+            return native.numpy()
+        except (RuntimeError, TypeError):  # No storage, a pending conjugation, or a dtype that NumPy lacks.
+            return None
 
     def export(self, native: Any, place: Place, stream: Stream) -> tuple[Layout, Record, object]:
         """Hot path."""
@@ -219,8 +242,8 @@ class TorchBackend(Backend):
 
     def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
         """Hot path."""
-        # The storage owns the loan and the capsule the memory: neither relies on the order in which they go.
-        tensor = _import_capsule(legacy_capsule(layout, loan))
+        array = layout.array
+        tensor = _import_capsule(legacy_capsule(layout, loan)) if array is None else torch.from_numpy(array)
         tensor.untyped_storage()._unidev = loan
         if not loan.record.immutable:
             loan.record.add_guest(id(tensor), _TensorGuest(tensor))
@@ -231,6 +254,12 @@ class TorchBackend(Backend):
 
     def copy(self, native: Any, dtype: DType, place: Place) -> Any:
         return native.to(TO_TORCH[dtype], copy=True, memory_format=torch.contiguous_format)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
+
+    def free_cached_memory(self) -> None:
+        torch.cuda.empty_cache()
 
     def operator_of(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, bool] | None:
         return _OPERATORS.get(function) if len(args) == 2 and not kwargs else None

@@ -1,8 +1,9 @@
 """The few CUDA driver calls that unidev makes, behind an interface that tests can simulate."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
+from unidev._cuda.forks import in_child
 from unidev._errors import CudaError
 
 MemoryKind = Literal["pageable", "pinned", "device"]
@@ -15,6 +16,9 @@ class Driver(Protocol):
     def record(self, event: Any, stream: int, ordinal: int) -> None: ...
     def wait(self, event: Any, stream: int, ordinal: int) -> None: ...
     def is_done(self, event: Any) -> bool: ...
+    def is_idle(self, stream: int, ordinal: int) -> bool:
+        """Whether all work queued on a stream that is not capturing has finished. In doubt, False."""
+
     def synchronize_event(self, event: Any) -> None: ...
     def synchronize(self, stream: int, ordinal: int) -> None: ...
     def is_capturing(self, stream: int, ordinal: int) -> bool: ...
@@ -46,6 +50,10 @@ class BindingsDriver:
         self._relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._record, self._wait = api.cuEventRecord, api.cuStreamWaitEvent
         self._exchange_mode = api.cuThreadExchangeStreamCaptureMode
+        self._pointer_attributes = [
+            getattr(api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+            for name in ("MEMORY_TYPE", "DEVICE_ORDINAL", "IS_MANAGED")
+        ]
         _checked(api.cuInit, 0)
         # With one GPU the context is the right one or missing, so hot calls look at it only after a failure.
         self._several_gpus = _checked(api.cuDeviceGetCount) > 1
@@ -82,11 +90,21 @@ class BindingsDriver:
             raise _failure(self._api.cuEventQuery, status)
         return not status
 
+    def is_idle(self, stream: int, ordinal: int) -> bool:
+        if self._several_gpus:
+            return False  # Another GPU's context may be current, and its default stream would answer.
+        mode = self._exchange_mode(self._relaxed)[1]
+        try:
+            return not self._api.cuStreamQuery(stream)[0]
+        finally:
+            self._exchange_mode(mode)
+
     def synchronize_event(self, event: Any) -> None:
         _checked(self._api.cuEventSynchronize, event)
 
     def synchronize(self, stream: int, ordinal: int) -> None:
-        self._on(ordinal, self._api.cuStreamSynchronize, stream)
+        if self._several_gpus or self._api.cuStreamSynchronize(stream)[0]:
+            self._on(ordinal, self._api.cuStreamSynchronize, stream)
 
     def is_capturing(self, stream: int, ordinal: int) -> bool:
         return bool(self._on(ordinal, self._api.cuStreamIsCapturing, stream))
@@ -98,19 +116,15 @@ class BindingsDriver:
         self._exchange_mode(mode)
 
     def locate(self, ptr: int) -> tuple[MemoryKind, int]:
-        names = self._api.CUpointer_attribute
-        asked = [
-            names.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            names.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            names.CU_POINTER_ATTRIBUTE_IS_MANAGED,
-        ]
+        asked = self._pointer_attributes
         memory_type, ordinal, managed = _checked(self._api.cuPointerGetAttributes, len(asked), asked, ptr)
-        if managed or memory_type == self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE:
+        if managed or (memory_type and memory_type == self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE):
             return "device", ordinal
         return ("pinned" if memory_type else "pageable"), ordinal
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int, ordinal: int) -> None:
-        self._on(ordinal, self._api.cuMemcpyAsync, destination, source, nbytes, stream)
+        if self._several_gpus or self._api.cuMemcpyAsync(destination, source, nbytes, stream)[0]:
+            self._on(ordinal, self._api.cuMemcpyAsync, destination, source, nbytes, stream)
 
     def pin(self, ptr: int, nbytes: int, ordinal: int) -> None:
         self._on(ordinal, self._api.cuMemHostRegister, ptr, nbytes, self._api.CU_MEMHOSTREGISTER_PORTABLE)
@@ -130,7 +144,24 @@ def _failure(function: Callable[..., Any], status: Any) -> CudaError:
     return CudaError(f"the CUDA driver call {function.__name__} failed with {status.name}")
 
 
+class _LostDriver:
+    """What is left of the driver in a forked child."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise CudaError(
+            "this process was forked after its parent had used CUDA, so it cannot use a GPU; "
+            "start it with multiprocessing's 'spawn' or 'forkserver' method"
+        )
+
+
+def _lose_driver() -> None:
+    global _driver
+    if _driver is not None:
+        _driver = cast(Driver, _LostDriver())
+
+
 _driver: Driver | None = None
+in_child(_lose_driver)
 
 
 def driver() -> Driver:

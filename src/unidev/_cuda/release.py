@@ -1,12 +1,15 @@
 """Owners of GPU memory that are kept alive until a stream has finished with it."""
 
 import threading
+import time
 from collections import deque
 from typing import Any
 
 from unidev._cuda.driver import Driver, driver
 from unidev._cuda.events import return_event
-from unidev._cuda.streams import Stream, is_capturing, mark
+from unidev._cuda.forks import in_child
+from unidev._cuda.streams import Stream, is_capturing, is_idle, mark
+from unidev._errors import CudaError
 
 # Finalizers only append to `_arrivals`, so they need no lock. Whoever releases sorts them by stream, where events
 # complete in order: the cost of a look is one query for each stream, however many owners wait.
@@ -14,6 +17,7 @@ _Hold = tuple[Stream, Any, object]
 _arrivals: deque[_Hold] = deque()
 _waiting: dict[Stream, deque[_Hold]] = {}
 _releasing = threading.Lock()
+_MOST_ROUNDS = 100
 
 # Owners whose last use could not be marked. A leak is better than a use after free.
 leaked: list[object] = []
@@ -23,18 +27,22 @@ def hold_until_done(owner: object, stream: Stream) -> None:
     """Keep `owner` alive until the work queued on `stream` so far has finished."""
     try:
         # Nothing runs during a capture, and a graph's inputs are its maker's to keep.
-        if not (stream._may_capture and is_capturing(stream)):
+        if not is_idle(stream) and not is_capturing(stream):
             _arrivals.append((stream, mark(stream), owner))
     except BaseException:
         leaked.append(owner)
         raise
 
 
+def is_holding() -> bool:
+    return bool(_arrivals or _waiting)
+
+
 def release_finished(wait: bool = False) -> None:
     """Let go of the owners whose streams are done with them; with `wait`, of all, once they are. Hot path."""
-    if not ((_arrivals or _waiting) and _releasing.acquire(False)):
+    if not (_arrivals or _waiting) or _releasing.locked():
         return
-    try:
+    with _releasing:  # An interrupt could come between `acquire` and a `try`, and leave it locked for good.
         cuda = driver()
         mode = cuda.relax_capture()
         try:
@@ -47,10 +55,32 @@ def release_finished(wait: bool = False) -> None:
                     _arrivals.popleft()
             if _waiting:
                 _release_waiting(cuda, wait)
+        except CudaError:
+            _abandon_holds()  # After a kernel's fault every query fails, and would fail hand-overs on the host too.
+            raise
         finally:
             cuda.restore_capture(mode)
-    finally:
-        _releasing.release()
+
+
+def release_all() -> None:
+    """Wait for the streams of all held owners, and let go of them."""
+    # Another thread may be releasing, and an owner that is itself on loan starts a new hold as it goes.
+    for _ in range(_MOST_ROUNDS):
+        release_finished(wait=True)
+        if not is_holding():
+            return
+        time.sleep(0.01 if _releasing.locked() else 0)
+
+
+def _abandon_holds() -> None:
+    """Keep the held owners for good, because their events can no longer be asked."""
+    leaked.extend(_waiting.values())
+    _waiting.clear()
+    while _arrivals:
+        leaked.append(_arrivals.popleft())
+
+
+in_child(_abandon_holds)
 
 
 def _release_waiting(cuda: Driver, wait: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from unidev._cuda.driver import driver
 from unidev._cuda.events import idle_events, return_event, take_event
+from unidev._cuda.forks import fork_safe_lock
 from unidev._observers import observers, report
 
 LEGACY = 1
@@ -67,7 +68,7 @@ def _new_stream(handle: int, ordinal: int, thread: threading.Thread | None) -> S
 HOST = _new_stream(0, -1, None)
 
 _streams: weakref.WeakValueDictionary[tuple[int, int, threading.Thread | None], Stream] = weakref.WeakValueDictionary()
-_streams_lock = threading.RLock()
+_streams_lock = fork_safe_lock()
 
 
 def stream_at(handle: int, ordinal: int, owner: object = None) -> Stream:
@@ -126,6 +127,13 @@ def usable_handle(stream: Stream) -> int:
 def is_capturing(stream: Stream) -> bool:
     """Whether work on `stream` goes into a CUDA graph now, instead of running."""
     return stream._may_capture and driver().is_capturing(usable_handle(stream), stream._ordinal)
+
+
+def is_idle(stream: Stream) -> bool:
+    """Whether all work queued on `stream` has finished. Host overhead matters most then, and no event is needed."""
+    if stream._may_capture and is_capturing(stream):
+        return False
+    return driver().is_idle(stream._handle if stream._thread is None else usable_handle(stream), stream._ordinal)
 
 
 def mark(stream: Stream) -> Any:

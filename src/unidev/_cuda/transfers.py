@@ -18,6 +18,8 @@ CHUNK = 4 * 2**20
 # Below these sizes the driver's own staging is as fast as ours.
 STAGED_UPLOAD_FROM = 4 * CHUNK
 PINNED_DOWNLOAD_FROM = 2**20
+# Up to this size a copy on the host takes less time than asking the driver whether the source is pinned.
+_CHEAPER_TO_COPY = 4096
 # One thread copies host memory at about a sixth of the link's speed.
 _MOST_THREADS = 8
 
@@ -25,6 +27,12 @@ _MOST_THREADS = 8
 def upload(destination: int, source: int, nbytes: int, stream: Stream) -> None:
     """Queue a copy to the GPU on `stream`. The source has been read in full when this returns."""
     cuda, handle, ordinal = driver(), usable_handle(stream), stream._ordinal
+    if nbytes <= _CHEAPER_TO_COPY:
+        # The driver stages pageable memory at once, and this copy is sure to be pageable.
+        private = (ctypes.c_char * _CHEAPER_TO_COPY)()
+        ctypes.memmove(private, source, nbytes)
+        cuda.copy(destination, ctypes.addressof(private), nbytes, handle, ordinal)
+        return
     if cuda.locate(source)[0] != "pageable":
         try:
             cuda.copy(destination, source, nbytes, handle, ordinal)
@@ -110,6 +118,6 @@ def download(source: int, nbytes: int, stream: Stream) -> np.ndarray[Any, Any]:
 def aligned_bytes(nbytes: int) -> tuple[np.ndarray[Any, Any], int]:
     """Uninitialised host memory on a 64-byte boundary, as JAX needs, and its address."""
     memory = np.empty(nbytes + 64, np.uint8)
-    ptr = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    ptr = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # type: ignore[arg-type]
     skip = -ptr % 64
     return memory[skip : skip + nbytes], ptr + skip

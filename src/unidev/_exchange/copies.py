@@ -14,9 +14,12 @@ from unidev._cuda.transfers import download
 from unidev._dtypes import FLOAT32, DType
 from unidev._exchange.lending import existing_record, give_private, lend
 from unidev._exchange.plan import can_view
+from unidev._exchange.shortage import with_room
 from unidev._memory.layout import Layout
+from unidev._memory.loans import Loan
+from unidev._memory.record import Record
 
-_HOST_PLACE = NUMPY.default_place()
+HOST_PLACE = NUMPY.default_place()
 
 
 def read_now(native: Any, place: Place, operation: Callable[[], Any]) -> Any:
@@ -26,11 +29,11 @@ def read_now(native: Any, place: Place, operation: Callable[[], Any]) -> Any:
     """
     record = existing_record(native, place)
     if record is None:
-        return operation()
+        return with_room(operation)
     stream = place.current_stream()
     record.begin_read(stream)
     try:
-        result = operation()
+        result = with_room(operation)
     finally:
         record.end_read(stream, native)
     if not record.immutable:
@@ -48,27 +51,28 @@ def snapshot(native: Any, place: Place, dtype: DType) -> Any:
 
 def host_values(native: Any, origin: Place, layout: Layout) -> Any:
     """A NumPy array with the values of a host array, on the same memory if it can be."""
-    if origin is _HOST_PLACE:
+    if origin is HOST_PLACE:
         return native
     if not layout.literal:
         native = snapshot(native, origin, layout.dtype)
-    return lend(native, origin, _HOST_PLACE, HOST, writable=False)
+    return lend(native, origin, HOST_PLACE, HOST, writable=False)
 
 
-def copy_to(native: Any, origin: Place, layout: Layout, target: Place, dtype: DType, stream: Stream) -> Any:
-    """A copy of `native` in another backend or place, usable on `stream`."""
+def copy_to(
+    native: Any, origin: Place, layout: Layout, record: Record, target: Place, dtype: DType, stream: Stream
+) -> Any:
+    """A copy of `native` in another backend or place, usable on `stream`. `layout` and `record` are of its export."""
     if 0 in layout.shape:
         return give_private(target.backend.empty(layout.shape, dtype, target), target, target, stream)
     if origin.ordinal is None:
         if target.ordinal is None:
             # NumPy copies at once, while JAX would read the source after the call has returned.
-            copy = aligned_copy(host_values(native, origin, layout), dtype)
-            return give_private(copy, _HOST_PLACE, target, stream)
+            return _give_host_copy(aligned_copy(host_values(native, origin, layout), dtype), target)
         host = np.asarray(host_values(native, origin, layout), dtype, order="C")
-        return give_private(target.backend.upload(host, pointer_of(host), target), target, target, stream)
+        return give_private(with_room(target.backend.upload, host, pointer_of(host), target), target, target, stream)
     if target.ordinal is None:
-        host = _download(native, origin, layout)
-        return give_private(host if host.dtype == dtype else aligned_copy(host, dtype), _HOST_PLACE, target, stream)
+        host = _download(native, origin, layout, record)
+        return _give_host_copy(host if host.dtype == dtype else aligned_copy(host, dtype), target)
     if origin.ordinal != target.ordinal:
         return _copy_between_gpus(native, origin, layout, target, dtype, stream)
     return _copy_on_gpu(native, origin, layout, target, dtype, stream)
@@ -85,12 +89,23 @@ def _copy_on_gpu(native: Any, origin: Place, layout: Layout, target: Place, dtyp
     return give_private(snapshot(view, target, dtype), target, target, stream)
 
 
-def _download(native: Any, origin: Place, layout: Layout) -> Any:
-    if not (layout.literal and layout.is_dense()):
-        native = snapshot(native, origin, layout.dtype)
+def _give_host_copy(copy: Any, target: Place) -> Any:
+    """A NumPy array that nothing else refers to, as an array of `target`. Its record is found through the loan."""
+    if target is HOST_PLACE:
+        return copy
+    loan = Loan(Record(HOST), copy, target.backend.immutable)
+    return target.backend.view(NUMPY.layout(copy, HOST_PLACE), loan, target)
+
+
+def _download(native: Any, origin: Place, layout: Layout, record: Record) -> Any:
     stream = origin.current_stream()
-    layout, record, _keeper = origin.backend.export(native, origin, stream)
-    record.begin_read(stream)  # The download has ended when it returns, so nothing need be held or ordered after it.
+    if not (layout.plain or (layout.literal and layout.is_dense())):
+        native = snapshot(native, origin, layout.dtype)
+        layout, record, _ = origin.backend.export(native, origin, stream)
+    if record._reads_freely is not stream:
+        record.begin_read(
+            stream
+        )  # The download has ended when it returns, so nothing need be held or ordered after it.
     return np.ndarray(layout.shape, layout.dtype, download(layout.ptr, layout.nbytes, stream), 0, layout.strides)
 
 
@@ -98,10 +113,10 @@ def _copy_between_gpus(native: Any, origin: Place, layout: Layout, target: Place
     wire = dtype if origin.abilities().holds[dtype] else FLOAT32
     if wire != layout.dtype or not (layout.literal and layout.is_row_major()):
         native = snapshot(native, origin, wire)
-    result = target.backend.empty(layout.shape, wire, target)
+    result = with_room(target.backend.empty, layout.shape, wire, target)
     sender, receiver = origin.current_stream(), target.current_stream()
     layout, _, _keeper = origin.backend.export(native, origin, sender)
-    destination = target.backend.layout(result, target).ptr
+    destination = target.backend.pointer(result, target)
     order(sender, receiver)  # The new block may still be in use by work queued there.
     try:
         read_now(

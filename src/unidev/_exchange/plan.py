@@ -1,5 +1,6 @@
 """Decides whether a hand-over shares, copies or refuses. Pure: it sees descriptions, never arrays."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,7 +10,7 @@ from unidev._errors import ExchangeError, UnsupportedTypeError
 from unidev._memory.layout import Layout
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would triple the cost of making one.
 class Plan:
     """What a hand-over does. `action` is "share", "copy" or "refuse"; the wording of `reason` may change."""
 
@@ -59,7 +60,7 @@ def plan(
     if narrows:
         reason = f"JAX has x64 off, so {own} becomes {wanted}"
     elif source.ordinal != target.ordinal:
-        reason = f"the memory moves from {_where(source.ordinal)} to {_where(target.ordinal)}"
+        reason = _move(source.ordinal, target.ordinal)
     elif wanted != source.dtype:
         reason = f"{own} is cast to {wanted}" if wanted != own else "the data has the other byte order"
     elif copy:
@@ -130,5 +131,6 @@ def x64_remedy(narrower: DType) -> str:
     return f"turn x64 on with jax.config.update('jax_enable_x64', True), or ask for the cast with dtype='{narrower}'"
 
 
-def _where(ordinal: int | None) -> str:
-    return "the host" if ordinal is None else f"GPU {ordinal}"
+@functools.cache
+def _move(*ordinals: int | None) -> str:
+    return "the memory moves from {} to {}".format(*("the host" if at is None else f"GPU {at}" for at in ordinals))

@@ -7,13 +7,12 @@ import numpy as np
 
 from unidev._backends.base import Place
 from unidev._backends.numpy import aligned_copy
-from unidev._backends.registry import host_place
 from unidev._cuda.release import release_finished
 from unidev._cuda.streams import Stream, resolve_stream
 from unidev._device import Device
 from unidev._dtypes import DType, kind_rank
 from unidev._errors import ExchangeError, warn
-from unidev._exchange.copies import copy_to, host_values, read_now, snapshot
+from unidev._exchange.copies import HOST_PLACE, copy_to, host_values, read_now, snapshot
 from unidev._exchange.lending import existing_record, expose, give_private, lend_exported
 from unidev._exchange.plan import SHARE, Plan, plan, x64_remedy
 from unidev._memory.layout import Layout
@@ -34,6 +33,10 @@ def hand_over(
     Without `writable`, the caller promises only to read the result.
     """
     release_finished()
+    if target is HOST_PLACE and origin.ordinal is None and dtype is None and not (copy or observers or origin.sharded):
+        view = origin.backend.numpy_view(native)
+        if view is not None:
+            return view
     if stream is None or target.ordinal is None:
         stream = target.current_stream()
     elif target.backend.immutable:
@@ -54,7 +57,8 @@ def hand_over(
         return lend_exported(layout, record, keeper, origin, target, stream, writable, writable)[0]
     if decision._narrows:
         decision = _checked_against_values(decision, native, origin, layout)
-    return copy_to(native, origin, layout, target, _dtype_of_copy(decision, layout, origin, target.device), stream)
+    dtype = _dtype_of_copy(decision, layout, origin, target.device)
+    return copy_to(native, origin, layout, record, target, dtype, stream)
 
 
 def _hand_over_and_order(
@@ -155,7 +159,7 @@ def private_copy(decision: Plan, native: Any, origin: Place, layout: Layout) -> 
     decision = _checked_against_values(decision, native, origin, layout)
     dtype = _dtype_of_copy(decision, layout, origin, "a DLPack consumer")
     if origin.ordinal is None:
-        return aligned_copy(host_values(native, origin, layout), dtype), host_place()
+        return aligned_copy(host_values(native, origin, layout), dtype), HOST_PLACE
     return snapshot(native, origin, dtype), origin
 
 

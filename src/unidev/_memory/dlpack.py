@@ -12,7 +12,7 @@ from unidev import _dtypes
 from unidev._dtypes import DType
 from unidev._errors import ExchangeError, UnsupportedTypeError
 from unidev._memory.carrier import ADDRESS_SPACE, ORIGIN, carrier
-from unidev._memory.layout import ADDRESS_LIMIT, MAX_DIMENSIONS, Layout, row_major_strides, validated
+from unidev._memory.layout import ADDRESSES, MAX_DIMENSIONS, Layout, invalid, row_major_strides, validated
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 3)
@@ -126,7 +126,7 @@ def ordinal_of(device_type: int, device_id: int) -> int | None:
             f"unidev does not support DLPack device type {int(device_type)}; move the array to the CPU or a CUDA GPU"
         )
     if device_id < 0:
-        raise ExchangeError(f"the producer's DLPack description is invalid: its device id is {device_id}")
+        raise invalid("DLPack", f"its device id is {device_id}")
     return int(device_id)
 
 
@@ -160,11 +160,9 @@ def _read_tensor(address: int, readonly: bool) -> Layout:
         raise _dtypes.unsupported(f"(DLPack code {code}, {bits} bits, {lanes} lanes)")
     dtype = _dtypes.named(_NAMES[code, bits])
     if not 0 <= ndim <= MAX_DIMENSIONS:
-        raise ExchangeError(
-            f"the producer's DLPack description is invalid: it has {ndim} dimensions, and the limit is {MAX_DIMENSIONS}"
-        )
-    if ndim and not (0 < shape_at < ADDRESS_LIMIT and strides_at < ADDRESS_LIMIT):
-        raise ExchangeError("the producer's DLPack description is invalid: its shape or strides point nowhere")
+        raise invalid("DLPack", f"it has {ndim} dimensions, and the limit is {MAX_DIMENSIONS}")
+    if ndim and (shape_at not in ADDRESSES or (strides_at and strides_at not in ADDRESSES)):
+        raise invalid("DLPack", "its shape or strides point nowhere")
     shape = _INT64S[ndim].unpack_from(ADDRESS_SPACE, shape_at - ORIGIN) if ndim else ()
     if ndim and strides_at:
         # Some producers divide a negative stride as an unsigned number; multiplied in 64 bits, it wraps back.

@@ -14,7 +14,7 @@ class Loan:
     """
 
     __slots__ = ("__weakref__", "keeper", "readonly", "record")
-    # The stream that was ordered in the borrower's stead, if any; see `Record.lend`.
+    # What `Record.lend` returned.
     entry: Stream | None = None
 
     def __init__(self, record: Record, keeper: object, readonly: bool) -> None:
@@ -50,8 +50,7 @@ class StreamLoan(Loan):
         self.keeper = keeper
         self.readonly = readonly
         self._writable = writable
-        self.entry = entry
-        record.lend(stream, writable, seen, entry)
+        self.entry = record.lend(stream, writable, seen, entry)
         self._stream = stream
 
     def is_open_on(self, stream: Stream) -> bool:

@@ -1,11 +1,11 @@
 """The buffer record: which streams have used an allocation, and so what each new use must wait for."""
 
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+from unidev._cuda.forks import fork_safe_lock
 from unidev._cuda.release import hold_until_done
-from unidev._cuda.streams import Stream, is_capturing, order
+from unidev._cuda.streams import HOST, Stream, is_capturing, is_idle, order
 
 # A record remembers this many reading or writing streams; past that, the newest takes over the oldest.
 _MOST_STREAMS = 16
@@ -13,7 +13,7 @@ _MOST_STREAMS = 16
 _FOR_GOOD = 2**62
 
 # Guards every record. Finalizers never take it, and no framework is called under it.
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 class Guest(Protocol):
@@ -34,45 +34,27 @@ class Record:
     A `keeper` is any object that keeps the memory allocated.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_ended",
-        "_exposed",
-        "_guests",
-        "_lent",
-        "_lent_writable",
-        "_only_user",
-        "_ordered",
-        "_prune_at",
-        "_reads_freely",
-        "_writes_freely",
-        "home",
-        "immutable",
-        "mark_written",
-        "readers",
-        "write_borrows",
-        "writers",
-    )
+    # Most records never leave these defaults, and a hand-over should not pay for setting them.
+    readers: tuple[Stream, ...] = ()
+    # The streams that already follow every writer.
+    _ordered: tuple[Stream, ...] = ()
+    # Whether native code may use the memory on `home` at any time.
+    _exposed = False
+    _prune_at = 8
+    write_borrows = 0
+    # True for the memory of an immutable framework, which takes it back in the order of `home`.
+    immutable = False
 
     def __init__(self, home: Stream | None, mark_written: Callable[[Any], None] | None = None) -> None:
         self.home = self._reads_freely = self._writes_freely = home
         # `home` for as long as no other stream has a part in the memory.
         self._only_user = home
-        # Whether native code may use the memory on `home` at any time.
-        self._exposed = False
         self.writers: tuple[Stream, ...] = () if home is None else (home,)
-        self.readers: tuple[Stream, ...] = ()
-        # The streams that already follow every writer.
-        self._ordered: tuple[Stream, ...] = ()
         # How many loans are open on each stream, and those that have ended since the counts were last settled.
         self._lent: dict[Stream, int] = {}
         self._lent_writable: dict[Stream, int] = {}
         self._ended: list[tuple[Stream, bool]] = []
         self._guests: dict[int, Guest] = {}
-        self._prune_at = 8
-        self.write_borrows = 0
-        # True for the memory of an immutable framework, which takes it back in the order of `home`.
-        self.immutable = False
         # Tells the owner, given its keeper, of a write that it cannot see.
         self.mark_written = mark_written
 
@@ -134,10 +116,11 @@ class Record:
         self._exposed = True
         return stream is self._only_user  # Another thread may have come first.
 
-    def lend(self, stream: Stream, writable: bool, seen: Stream | None, entry: Stream | None = None) -> None:
+    def lend(self, stream: Stream, writable: bool, seen: Stream | None, entry: Stream | None = None) -> Stream | None:
         """Order `stream` for native use until `end_loan`. Native work on `seen` may have written. Hot path.
 
-        A borrower that follows an `entry` stream by itself has that one ordered instead.
+        A borrower that can follow an `entry` stream has that one ordered instead. Returns the stream that it must
+        follow, if any: `entry`, or `HOST` where no work is pending at all.
         """
         with _lock:
             alone, self._only_user = self._only_user, None
@@ -150,11 +133,15 @@ class Record:
                     self._note_writer(seen)
                 users = self._users() if writable else {*self.writers, *self._lent_writable}
             self._writes_freely = self._reads_freely = None
-            for user in users:
-                order(entry or stream, user)
+            if entry is not None and all(map(is_idle, users)):
+                entry = HOST
+            else:
+                for user in users:
+                    order(entry or stream, user)
             self._lent[stream] = self._lent.get(stream, 0) + 1
             if writable:
                 self._lent_writable[stream] = self._lent_writable.get(stream, 0) + 1
+            return entry
 
     def end_loan(self, stream: Stream, writable: bool, keeper: object) -> None:
         """Safe in a finalizer: it takes no lock, and leaves the counts for the next use to settle. Hot path."""
