@@ -85,12 +85,11 @@ def test_the_owner_lives_as_long_as_a_view_and_no_longer(produce, home, target):
     assert alive() is not None
     del view
     if home == CUPY:
-        importlib.import_module("tests.support.races").drain()
+        drain = importlib.import_module("tests.support.races").drain
+        drain()
         jax.numpy.zeros(1).block_until_ready()  # JAX lets go of a buffer's owner during a later call.
+        drain()
     ud.asarray(VALUES).synchronize()
-    if home == CUPY:
-        importlib.import_module("tests.support.races").drain()
-        ud.asarray(VALUES).synchronize()
     assert alive() is None
 
 
@@ -135,9 +134,7 @@ def test_a_cuda_core_buffer_is_shared(gpu_device, races):
 def numba_array(memory, stream):
     from numba import cuda
 
-    array = cuda.device_array(memory.shape, memory.dtype, stream=(stream and cuda.external_stream(stream.ptr)) or 0)
-    array.gpu_data = cuda.from_cuda_array_interface(cai_only(memory).__cuda_array_interface__).gpu_data
-    return array
+    return cuda.as_cuda_array(cai_only(memory, stream=stream), sync=False)
 
 
 @pytest.mark.parametrize("produce", [dlpack_only, cai_only, numba_array])

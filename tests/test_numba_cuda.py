@@ -253,6 +253,23 @@ def test_a_later_read_follows_the_kernel(kernels, races):
     assert races.outcomes(lambda: attempt(lambda x: x)) == [0] * 3
 
 
+def test_a_borrowed_array_follows_a_launch_on_another_stream(kernels, races):
+    import cupy
+
+    side = cupy.cuda.Stream(non_blocking=True)
+
+    def attempt(as_argument):
+        x = zeros(JAX)
+        with ud.borrow(x, "numba", write=True) as borrowed:
+            races.drain()
+            races.stall(side)
+            kernels.fill[1, 8, kernels.on(side)](as_argument(borrowed), 1)
+        return float(x[0])
+
+    assert races.outcomes(lambda: attempt(lambda array: array)) == [1] * 3
+    assert races.outcomes(lambda: attempt(kernels.cuda.as_cuda_array)) == [0] * 3
+
+
 def test_the_launch_stream_may_be_destroyed(kernels):
     import cupy
 

@@ -73,6 +73,24 @@ def test_an_array_that_is_returned_or_computed_is_numpys():
     assert_same(computed, VALUES + 1)
 
 
+def test_parallel_loops_tuples_and_branches_take_wrapped_arrays():
+    @numba.njit(parallel=True)
+    def add(sources, destination, fresh):
+        source = np.ones(4, np.float32) if fresh else sources[0]
+        for at in numba.prange(4):
+            destination[at] += source[at]
+
+    out = torch.zeros(4)
+    for fresh in (False, True):
+        add((ud.asarray(VALUES),), ud.asarray(out), fresh)
+    assert_same(out, VALUES + 1)
+
+
+@pytest.mark.parametrize("target", ["numba", "awkward"])
+def test_a_capsule_is_taken_in_once(target):
+    assert ud.to(VALUES.__dlpack__(), target).tolist() == VALUES.tolist()
+
+
 def test_a_call_keeps_no_reference():
     native = VALUES.copy()
     array = ud.asarray(native)

@@ -1,7 +1,6 @@
 """What the readers of other libraries' nested lists have in common."""
 
 import importlib
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,17 +30,17 @@ def namespace_of(native: Any) -> Any:
     return admit(native)[1].backend.namespace
 
 
-@dataclass
 class Nesting:
     """Nested lists, taken apart from the outside in.
 
     Each level is an array of offsets that spans the level below or, for lists of a fixed size, their count and size.
     """
 
-    levels: list[Any] = field(default_factory=list)
-    values: Any = None
-    # Whether the values had to be gathered or decoded.
-    copied: bool = False
+    def __init__(self) -> None:
+        self.levels: list[Any] = []
+        self.values: Any = None
+        # Whether the values had to be gathered or decoded.
+        self.copied = False
 
     def add_offsets(self, offsets: Any, length: int) -> slice:
         """Add a level over `length` items. Returns the part of them that it covers, which alone is read on."""

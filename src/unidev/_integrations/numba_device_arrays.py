@@ -17,7 +17,16 @@ from unidev._exchange.foreign import adopt
 from unidev._memory.layout import Layout
 
 
-class ReadOnlyDeviceArray(DeviceNDArray):
+class LentDeviceArray(DeviceNDArray):
+    """On loan for the stream that it is bound to. A launch on another is ordered with that one, both ways."""
+
+    def view(self, dtype: Any) -> Any:
+        view = super().view(dtype)
+        view.__class__ = type(self)
+        return view
+
+
+class ReadOnlyDeviceArray(LentDeviceArray):
     """Numba's own class knows nothing of memory that must not change."""
 
     @property
@@ -28,11 +37,6 @@ class ReadOnlyDeviceArray(DeviceNDArray):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         interface = super().__cuda_array_interface__
         return {**interface, "data": (interface["data"][0], True)}
-
-    def view(self, dtype: Any) -> Any:
-        view = super().view(dtype)
-        view.__class__ = ReadOnlyDeviceArray
-        return view
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ReadOnlyError("this device array is read-only; write through borrow(x, 'numba', write=True)")
@@ -48,7 +52,7 @@ def device_array(native: Any, place: Place, stream: Stream, write: bool) -> Any:
     low, high = layout.extent()
     memory = MemoryPointer(cuda.current_context(place.ordinal), CUdeviceptr(layout.ptr), high - low, owner=native)
     bound = 0 if stream.handle == LEGACY else cuda.external_stream(stream.handle)
-    cls = ReadOnlyDeviceArray if layout.readonly and not write else DeviceNDArray
+    cls = ReadOnlyDeviceArray if layout.readonly and not write else LentDeviceArray
     return cls(layout.shape, layout.strides, layout.dtype, bound, memory)
 
 

@@ -21,11 +21,11 @@ from unidev._backends.registry import backend_named
 from unidev._borrow import borrow
 from unidev._cuda.streams import Stream, is_capturing, order, resolve_stream
 from unidev._errors import ReadOnlyError
-from unidev._integrations.numba_device_arrays import ReadOnlyDeviceArray
+from unidev._integrations.numba_device_arrays import LentDeviceArray, ReadOnlyDeviceArray
 from unidev._integrations.numba_types import WrappedArray, array_type, orders_of, ragged_type
 from unidev._ragged import Ragged
 
-_OURS = (UniArray, Ragged, ReadOnlyDeviceArray)
+_OURS = (UniArray, Ragged, LentDeviceArray, ReadOnlyDeviceArray)
 _HOW_TO_WRITE = "to write to a JAX-backed UniArray, launch inside borrow(x, 'numba', write=True)"
 
 
@@ -78,6 +78,8 @@ class _Arguments:
             write = getattr(declared, "mutable", False) and not arg.readonly
             on = self._stream_for(arg, arg._place.backend.name)
             arg = self._borrow(arg, "numba", write, on)
+        else:
+            self._enclose_in(resolve_stream(int(arg.stream), int(arg.gpu_data.context.device.id)))
         _check_fits(arg, declared)
         return arg, declared.copy(readonly=True) if type(arg) is ReadOnlyDeviceArray and declared.mutable else declared
 
@@ -102,10 +104,14 @@ class _Arguments:
 
     def _borrow(self, x: Any, target: str, write: bool, on: Stream) -> Any:
         view = self._scope.enter_context(borrow(x, target, write=write, stream=on))
-        launch = resolve_stream(self._stream_handle, on._ordinal)
-        order(launch, on)
-        self._scope.callback(order, on, launch)
+        self._enclose_in(on)
         return view
+
+    def _enclose_in(self, stream: Stream) -> None:
+        """Make the kernel run as if it were launched on `stream`."""
+        launch = resolve_stream(self._stream_handle, stream._ordinal)
+        order(launch, stream)
+        self._scope.callback(order, stream, launch)
 
 
 def _check_fits(array: Any, declared: Any) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from unidev._array import handover
+from unidev._array.array import UniArray
 from unidev._array.wrapping import unwrap
 from unidev._backends.base import Place
 from unidev._backends.registry import gpu_adopters, host_place
@@ -18,25 +19,28 @@ class NumbaRoute:
     """GPU memory goes by way of a backend's array, which the device array keeps. The stream is by default Numba's."""
 
     def to(self, x: Any, target: Any, dtype: Any, copy: bool | None, stream: Any) -> Any:
-        place, on = _way(x, stream)
+        x, place, on = _way(x, copy, stream)
         return _for_numba(handover.to(x, place.device, dtype=dtype, copy=copy, stream=on), on, False)
 
     def explain(self, x: Any, target: Any, dtype: Any, copy: bool | None) -> Plan:
-        return handover.explain(x, _way(x, None)[0].device, dtype=dtype, copy=copy)
+        x, place, _ = _way(x, copy, None)
+        return handover.explain(x, place.device, dtype=dtype, copy=copy)
 
     @contextlib.contextmanager
     def borrow(self, x: Any, target: Any, write: bool, stream: Any) -> Iterator[Any]:
-        place, on = _way(x, stream)
+        x, place, on = _way(x, False if write else None, stream)
         # Where JAX is the only framework, a borrow with no target still gives memory to write.
         with borrow(x, None if place.backend.immutable else place.device, write=write, stream=on) as view:
             yield _for_numba(view, on, write)
 
 
-def _way(x: Any, stream: Any) -> tuple[Place, Stream | None]:
-    ordinal = unwrap(x)[1].ordinal
+def _way(x: Any, copy: bool | None, stream: Any) -> tuple[Any, Place, Stream | None]:
+    """`x` taken in, which can be done only once to a capsule; the place that it goes by; and the stream."""
+    native, origin = unwrap(x, None, copy)
+    x, ordinal = x if type(x) is UniArray else native, origin.ordinal
     if ordinal is None:
-        return host_place(), None
-    return next(gpu_adopters()).place("cuda", ordinal), resolve_stream(LEGACY if stream is None else stream, ordinal)
+        return x, host_place(), None
+    return x, next(gpu_adopters()).place("cuda", ordinal), resolve_stream(LEGACY if stream is None else stream, ordinal)
 
 
 def _for_numba(array: Any, stream: Stream | None, write: bool) -> Any:

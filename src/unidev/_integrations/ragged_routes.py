@@ -22,19 +22,19 @@ class RaggedRoute:
     """Each part goes on its own, to where the values go. `dtype` and `write` concern only the values."""
 
     def to(self, x: Any, target: Any, dtype: Any, copy: bool | None, stream: Any) -> Any:
-        trip = _Trip(x, target, dtype, stream)
+        trip = _Trip(x, target, dtype, copy, stream)
         return trip.arrive(
             [handover.to(part, trip.device, dtype=cast, copy=copy, stream=stream) for part, cast in trip]
         )
 
     def explain(self, x: Any, target: Any, dtype: Any, copy: bool | None) -> Plan:
-        trip = _Trip(x, target, dtype, None)
+        trip = _Trip(x, target, dtype, copy, None)
         plans = [handover.explain(part, trip.device, dtype=cast, copy=copy) for part, cast in trip]
         return max(plans, key=lambda plan: ("share", "copy", "refuse").index(plan.action))
 
     @contextlib.contextmanager
     def borrow(self, x: Any, target: Any, write: bool, stream: Any) -> Iterator[Any]:
-        trip = _Trip(x, target, None, stream)
+        trip = _Trip(x, target, None, False if write else None, stream)
         with contextlib.ExitStack() as scope:
             views = [scope.enter_context(borrow(trip.values, trip.device, write=write, stream=stream))]
             for level, cast in list(trip)[1:]:
@@ -47,11 +47,12 @@ class RaggedRoute:
 class _Trip:
     """Where the parts of `x` go, and what is made of them there."""
 
-    def __init__(self, x: Any, target: Any, dtype: Any, stream: Any) -> None:
-        self.values: Any = x.values if type(x) is Ragged else x
+    def __init__(self, x: Any, target: Any, dtype: Any, copy: bool | None, stream: Any) -> None:
+        values = x.values if type(x) is Ragged else x
         self._offsets: tuple[UniArray, ...] = x.offsets if type(x) is Ragged else ()
         self._dtype = dtype
-        native, origin = unwrap(self.values)
+        native, origin = unwrap(values, None, copy)
+        self.values = values if type(values) is UniArray else native
         # Numba takes nested lists as Awkward arrays.
         self._to_awkward = type(target) is str and target.strip().lower() in handover.target_routes
         if self._to_awkward:
