@@ -61,3 +61,10 @@ def test_numpy_users_import_no_framework_and_touch_no_gpu():
     at_import, later = ({name.partition(".")[0] for name in line.split()} for line in lines)
     assert not later & {*FRAMEWORKS, "cuda", "numba", "awkward", "dask"}
     assert not at_import & {"array_api_compat", "ml_dtypes"}
+
+
+def test_the_public_names_are_exactly_those_listed():
+    public = {name for name in vars(unidev) if not name.startswith("_")}
+    assert public == {name for name in unidev.__all__ if not name.startswith("_")}
+    assert set(unidev._functions.__all__) < set(unidev.__all__)
+    assert unidev.linalg is sys.modules["unidev.linalg"]

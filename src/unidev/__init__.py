@@ -1,36 +1,51 @@
 """Share arrays between NumPy, CuPy, JAX and PyTorch: without copies, correctly ordered, under one Array API."""
 
-import unidev.fft
-import unidev.linalg
-import unidev.special
-from unidev import _checking  # noqa: F401
+# ruff: noqa: F403, F405, RUF022
+import unidev._checking
+import unidev._integrations.dask
+import unidev._integrations.jax_pytree
+import unidev._integrations.torch_compile
 from unidev._array.array import UniArray
 from unidev._array.handover import asarray, explain, from_dlpack, to, to_device
 from unidev._borrow import borrow
-from unidev._bridge import *  # noqa: F403
+from unidev._bridge import runs_on
 from unidev._cuda.pinned import pinned_pool
 from unidev._cuda.streams import Stream
 from unidev._device import Device
-from unidev._exchange.trace import *  # noqa: F403
-from unidev._functions import *  # noqa: F403
-from unidev._integrations import jax_pytree as _jax_pytree  # noqa: F401
-from unidev._integrations import torch_compile as _torch_compile  # noqa: F401
-from unidev._integrations.dask import *  # noqa: F403
-from unidev._integrations.kernels import *  # noqa: F403
-from unidev._namespace import *  # noqa: F403
-from unidev._ragged import *  # noqa: F403
+from unidev._exchange.trace import trace
+from unidev._functions import *
+from unidev._integrations.kernels import numba_type
+from unidev._namespace import namespace
+from unidev._ragged import Ragged
 from unidev._version import __version__
 
+# isort: split
+# Importing the public modules puts them in the place of the private ones of the same names.
+import unidev.fft
+import unidev.linalg
+import unidev.special
+
+del unidev
+
+# Spelled out, because type checkers read only a literal list.
 __all__ = [
-    "Device",
-    "Stream",
-    "UniArray",
-    "__version__",
-    "asarray",
-    "borrow",
-    "explain",
-    "from_dlpack",
-    "pinned_pool",
-    "to",
-    "to_device",
-]
+    "Device", "Ragged", "Stream", "UniArray", "__version__", "asarray", "borrow", "explain", "from_dlpack", "namespace",
+    "numba_type", "pinned_pool", "runs_on", "to", "to_device", "trace",
+    # The Array API, and what SciPy and scikit-learn look for beside it.
+    "__array_api_version__", "__array_namespace_info__", "abs", "acos", "acosh", "add", "all", "any", "arange",
+    "argmax", "argmin", "argsort", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bincount", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip", "complex64", "complex128",
+    "concat", "conj", "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "divide",
+    "e", "einsum", "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fft", "finfo", "flip",
+    "float16", "float32", "float64", "floor", "floor_divide", "full", "full_like", "greater", "greater_equal", "hypot",
+    "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "isdtype", "isfinite", "isin", "isinf", "isnan", "less",
+    "less_equal", "linalg", "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum",
+    "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "nonzero", "not_equal", "ones", "ones_like",
+    "permute_dims", "pi", "positive", "pow", "prod", "real", "reciprocal", "remainder", "repeat", "reshape",
+    "result_type", "roll", "round", "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "special", "sqrt",
+    "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot",
+    "tile", "transpose", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values", "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
+]  # fmt: skip

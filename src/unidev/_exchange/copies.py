@@ -103,9 +103,8 @@ def _download(native: Any, origin: Place, layout: Layout, record: Record) -> Any
         native = snapshot(native, origin, layout.dtype)
         layout, record, _ = origin.backend.export(native, origin, stream)
     if record._reads_freely is not stream:
-        record.begin_read(
-            stream
-        )  # The download has ended when it returns, so nothing need be held or ordered after it.
+        # The download has ended when it returns, so nothing need be held or ordered after it.
+        record.begin_read(stream)
     return np.ndarray(layout.shape, layout.dtype, download(layout.ptr, layout.nbytes, stream), 0, layout.strides)
 
 
