@@ -31,7 +31,7 @@ class Storage:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         header, data = dump(self)
-        return load, (header, pickle.PickleBuffer(data) if operator.index(protocol) >= 5 else data.tobytes())
+        return load, (header, pickle.PickleBuffer(data.data) if operator.index(protocol) >= 5 else data.tobytes())
 
 
 def dump(array: Any) -> tuple[dict[str, Any], np.ndarray[Any, Any]]:
