@@ -54,8 +54,8 @@ def _framework(name: str, prober: Prober) -> dict[str, Any]:
 
 def _packages() -> dict[str, str]:
     """The first of each name on the path, as for an import. A half-removed one has no name."""
-    found = reversed([each.metadata for each in importlib.metadata.distributions() if each.read_text("METADATA")])
-    return {re.sub(r"[-_.]+", "-", each.get("Name", "")).lower(): each.get("Version", "") for each in found}
+    found = reversed([each.metadata.json for each in importlib.metadata.distributions() if each.read_text("METADATA")])
+    return {re.sub(r"[-_.]+", "-", str(each.get("name"))).lower(): str(each.get("version")) for each in found}
 
 
 def _gpus(timeout: float) -> list[str]:

@@ -10,18 +10,17 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple, Self, get_args
 
+from unidev._cuda.forks import fork_safe_lock
 from unidev._errors import caller_frame
 from unidev._observers import Kind, observers
 from unidev._tables import aligned
-
-__all__ = ["trace"]
 
 _FORBIDDEN_IF_STRICT = ("copy", "transfer", "host wait")
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 
 # The open traces. The tuple is replaced and never changed, since finalizers report too and can take no lock.
 _open: tuple["Trace", ...] = ()
-_opening = threading.Lock()
+_opening = fork_safe_lock()
 
 
 class Event(NamedTuple):
