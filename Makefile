@@ -7,13 +7,28 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*
 comma := ,
 GPU_EXTRA := $(if $(CUDA),$(comma)$(CUDA))
 
-.PHONY: demo test lint bench
+NEWEST_VENV ?= .venv-newest
+PYTEST = -m pytest -q -n auto --maxprocesses 8
+
+.PHONY: demo test test-newest test-install lint bench api
 
 demo: $(VENV)/examples.stamp
 	$(BIN)/python examples/deblur.py
 
 test: $(VENV)/test.stamp
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python $(PYTEST)
+
+# The newest Python here, with the newest NumPy and JAX. It leaves out torch, whose default build is gigabytes.
+test-newest:
+	"$$($(PYTHON) .ci/newest_python.py)" -m venv --clear $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/python -m pip install -q -e ".[test]"
+	$(NEWEST_VENV)/bin/python -m pip install -q --upgrade numpy jax
+	$(NEWEST_VENV)/bin/unidev doctor
+	UNIDEV_TEST_WITHOUT_TORCH=1 PATH="$(abspath $(NEWEST_VENV)/bin):$$PATH" $(NEWEST_VENV)/bin/python $(PYTEST)
+
+# A wheel and a git URL, each installed in a new environment outside the checkout.
+test-install: $(VENV)/test.stamp
+	$(BIN)/python $(PYTEST) tests/install
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
@@ -22,6 +37,9 @@ lint: $(VENV)/test.stamp
 
 bench: $(VENV)/test.stamp
 	$(BIN)/python -m benchmarks
+
+api: $(VENV)/test.stamp
+	$(BIN)/python -m docs.generate_api
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -9,10 +9,31 @@ import hypothesis
 import jax
 import pytest
 
-from tests.support.arrays import DEVICES, GPU_DEVICES, HOST_DEVICES, has_gpu
+from tests.support import without_torch
+
+WITHOUT_TORCH = os.environ.get("UNIDEV_TEST_WITHOUT_TORCH") == "1"
+if WITHOUT_TORCH:
+    without_torch.install()
+
+from tests.support.arrays import DEVICES, GPU_DEVICES, HOST_DEVICES, has_gpu  # noqa: E402
+
+collect_ignore = ["install"]  # These download packages; `make test-install` names them.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if WITHOUT_TORCH:
+        config.pluginmanager.register(without_torch)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if WITHOUT_TORCH:
+        skipped = [
+            each for each in terminalreporter.stats.get("skipped", []) if without_torch.REASON in str(each.longrepr)
+        ]
+        terminalreporter.write_line(f"{len(skipped)} skipped: {without_torch.REASON}", yellow=True)
 
 
 def pytest_runtest_setup(item):
