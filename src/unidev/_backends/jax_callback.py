@@ -1,11 +1,21 @@
 """The one place that uses `jax.experimental.buffer_callback`."""
 
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
+
+from unidev._backends.base import Place
+from unidev._backends.bridging import Spec, Step
+from unidev._cuda.streams import HOST, stream_at
+from unidev._memory import dlpack
+
+_threads_in_callbacks: set[int] = set()
 
 
 def compute_stream_handle(device: Any) -> int:
@@ -25,3 +35,33 @@ def compute_stream_handle(device: Any) -> int:
     with ThreadPoolExecutor(1) as thread:
         thread.submit(ask).result()
     return handle.result()
+
+
+def stage(name: str, step: Step, arrays: Sequence[Any], places: Mapping[int | None, Place]) -> list[Any]:
+    """Make `step` part of the computation being traced. `places` has JAX's place for each ordinal."""
+    specs = [Spec(array.shape, array.dtype) for array in arrays]
+
+    @functools.cache
+    def runner(ordinal: int | None, handle: int) -> Callable[[Sequence[int]], None]:
+        return step.on_buffers(specs, places[ordinal], HOST if ordinal is None else stream_at(handle, ordinal))
+
+    def callback(context: Any, results: list[Any], *arguments: Any) -> None:
+        """Hot path."""
+        thread = threading.get_ident()
+        _threads_in_callbacks.add(thread)
+        try:
+            kind, number = results[0].__dlpack_device__()
+            run = runner(None, 0) if kind == dlpack.CPU else runner(number, context.stream)
+            run([dlpack.peek(buffer.__dlpack__(), 0, 0)[0] for buffer in (*arguments, *results)])
+        except Exception as error:
+            # XLA passes on only the text.
+            raise RuntimeError(f"{name} failed with {type(error).__name__}: {error}") from error
+        finally:
+            _threads_in_callbacks.discard(thread)
+
+    return list(buffer_callback(callback, step.result_specs(), vmap_method="sequential")(*arrays))
+
+
+def is_running() -> bool:
+    """Whether XLA is waiting for the calling thread to finish a step."""
+    return threading.get_ident() in _threads_in_callbacks

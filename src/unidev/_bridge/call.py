@@ -1,0 +1,214 @@
+"""One call of a decorated function, from flat lists of arrays at the body's place to more of them."""
+
+import functools
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from unidev._array.array import UniArray
+from unidev._array.operands import is_scalar
+from unidev._array.wrapping import unwrap
+from unidev._backends.base import Backend, Place
+from unidev._backends.bridging import FlatFunction, Spec, bridging_of, has_gradient, substitute
+from unidev._backends.registry import backend_of_type
+from unidev._bridge import trees
+from unidev._bridge.function import Function, array_arguments
+from unidev._dtypes import kind_rank, supported
+from unidev._errors import UnsupportedTypeError
+from unidev._exchange.foreign import is_array
+from unidev._exchange.transfer import hand_over
+
+
+def spec_of(native: Any, backend: Backend) -> Spec:
+    return Spec(tuple(native.shape), supported(backend.dtype_of(native)))
+
+
+def as_array(obj: Any, staying: Backend | None) -> tuple[Any, Place] | None:
+    """`obj` as a native array and its place, or None if it passes as it is.
+
+    What unidev cannot hand over, such as a random key or a sparse matrix, passes unless it must change framework.
+    """
+    backend = backend_of_type[type(obj)]
+    if (
+        backend is None
+        and type(obj) is not UniArray
+        and (is_scalar(obj) or isinstance(obj, bytes) or not is_array(obj))
+    ):
+        return None
+    try:
+        return unwrap(obj)
+    except UnsupportedTypeError:
+        if backend is None or backend is staying:
+            return None
+        raise
+
+
+class Call:
+    """`arguments` is a template of the positional and the keyword ones. It holds no array, so a trace may keep it."""
+
+    def __init__(self, function: Function, arguments: Any, caller: Backend | None) -> None:
+        self.function, self.target = function, function.target
+        self.backend = function.target.backend()
+        self.bridging = bridging_of(self.backend)
+        self.isolation = self.bridging.isolation()
+        self.differentiates = self.bridging.differentiates
+        self._has_caller = caller is not None
+        self.crosses = caller is not None and not function.target.is_native_to(caller)
+        self.fills_out = function.has_out and function.returns is not None and not self.backend.immutable
+        if function.needs_out and not self.fills_out:
+            raise TypeError(
+                f"{function.name} takes `out`, but a {self.target} array cannot be filled; return the results"
+            )
+        self._args, self._kwargs = arguments
+        if function.has_out or function.returns is not None:
+            self._bound = function.bind(*arguments)
+        # The template of the results, and their specs if `returns` has declared them.
+        self.results: Any = None
+        self.result_specs: list[Spec] | None = None
+        self._result_slots: dict[trees.Path, int] = {}
+        self._pull_back: FlatFunction | None = None
+
+    @functools.cached_property
+    def _bound(self) -> Any:
+        return self.function.bind(self._args, self._kwargs)
+
+    def declare(self, input_specs: Sequence[Spec]) -> None:
+        if self.function.returns is not None and self.result_specs is None:
+            self.results, self.result_specs = self.function.declare(self._bound, input_specs)
+            self._result_slots = trees.slots(self.results)
+
+    def forward(self, inputs: Sequence[Any], place: Place, out: Sequence[Any] = ()) -> list[Any]:
+        """The outputs. A body that takes `out` gets these arrays, or else new ones. Hot path."""
+        if self.result_specs is None and self.function.returns is not None:
+            self.declare([spec_of(array, place.backend) for array in inputs])
+        if self.fills_out and not out:
+            out = [place.backend.empty(spec.shape, spec.dtype, place) for spec in self.result_specs or ()]
+        writes = self.bridging.count_writes(inputs) if self.crosses else 0
+        outputs: list[Any] = self.target.show([*inputs, *out], place, lambda shown: self._run_body(shown, place, out))
+        if self.crosses and self.bridging.count_writes(inputs) != writes:
+            raise RuntimeError(
+                f"{self.function.name} wrote to an argument, whose memory is its caller's; work on a clone() of it"
+            )
+        return outputs
+
+    def _run_body(self, shown: Sequence[Any], place: Place, out: Sequence[Any]) -> list[Any]:
+        """`shown` is the body's form of the inputs, and then of `out`. Hot path."""
+        args = [trees.fill(argument, shown) for argument in self._args]
+        kwargs = {name: trees.fill(argument, shown) for name, argument in self._kwargs.items()}
+        shown_out = shown[len(shown) - len(out) :]
+        if self.fills_out:
+            kwargs["out"] = trees.fill(self.results, shown_out)
+        returned = self.function.body(*args, **kwargs)
+        if self.result_specs is None:
+            self.results, outputs = trees.cut_out(returned, lambda leaf: self._undeclared(leaf, place))
+            return outputs
+        if returned is None and self.fills_out:
+            return list(out)
+        found = {(): returned} if type(returned) is place.array_type else trees.leaves(returned)
+        if found.keys() != self._result_slots.keys():
+            raise ValueError(
+                f"{self.function.name} returned {_listed('result', found)}, "
+                f"but its returns= declares {_listed('result', self._result_slots)}"
+            )
+        return [
+            out[index]
+            if out and found[path] is shown_out[index]
+            else self._conforming(found[path], self.result_specs[index], place, "result", path)
+            for path, index in self._result_slots.items()
+        ]
+
+    def _undeclared(self, leaf: Any, place: Place) -> Any:
+        if not self._has_caller:
+            return None
+        # NumPy gives a scalar where the others give an array with no axes.
+        if isinstance(leaf, np.generic) and is_scalar(leaf) and self.crosses:
+            leaf = np.asarray(leaf)
+        array = as_array(leaf, None if self.crosses else self.backend)
+        return None if array is None else _in_backend(*array, place)
+
+    def _conforming(self, value: Any, spec: Spec, place: Place, root: str, path: trees.Path) -> Any:
+        """`value` as an array of the body's backend, if it is as `spec` says. Hot path."""
+        native = value
+        if type(value) is not place.array_type:
+            if is_scalar(value):
+                weak = not isinstance(value, np.generic) and kind_rank(np.dtype(type(value))) <= kind_rank(spec.dtype)
+                value = np.asarray(value, spec.dtype if weak else None)
+            native = _in_backend(*unwrap(value), place) if is_array(value) else None
+        if native is None or native.shape != spec.shape or place.backend.dtype_of(native) != spec.dtype:
+            actual = f"a {type(value).__name__}" if native is None else spec_of(native, place.backend)
+            if actual != spec:
+                name, where = self.function.name, trees.spelled(root, path)
+                if root == "result":
+                    raise ValueError(f"{name} gave {actual} as its {where}, but its returns= declares {spec}")
+                raise ValueError(f"the vjp= of {name} gave {actual} as {where}, but that input is {spec}")
+        return native
+
+    def forward_for_gradient(self, inputs: Sequence[Any], place: Place, wanted: Sequence[bool]) -> list[Any]:
+        """Like `forward`, and keeps the body's own record of its work for one `backward`."""
+        outputs, self._pull_back = self.bridging.linearize(lambda arrays: self.forward(arrays, place), inputs, wanted)
+        return outputs
+
+    def backward(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: list[Any], place: Place, wanted: Sequence[bool]
+    ) -> list[Any]:
+        """The gradients of the `wanted` inputs, with None for zeros."""
+        if self.function.vjp is None:
+            pull_back, self._pull_back = self._pull_back, None
+            if pull_back is None:
+                pull_back = self.bridging.replay(lambda arrays: self.forward(arrays, place), inputs, wanted, outputs)
+            return pull_back(cotangents)
+        unused = [
+            cotangent is None and has_gradient(place.backend.dtype_of(output))
+            for cotangent, output in zip(cotangents, outputs, strict=True)
+        ]
+        zeros = [place.ops["zeros_like"](output) for output in compress(outputs, unused)]
+        specs = {index: spec_of(inputs[index], place.backend) for index in compress(range(len(inputs)), wanted)}
+        arrays = [*inputs, *outputs, *substitute(cotangents, unused, zeros)]
+        gradients: list[Any] = self.target.show(
+            arrays, place, lambda shown: self._run_vjp(shown[: len(inputs)], shown[len(inputs) :], specs, place)
+        )
+        return gradients
+
+    def _run_vjp(self, inputs: Sequence[Any], rest: Sequence[Any], specs: dict[int, Spec], place: Place) -> list[Any]:
+        """`rest` is the outputs and then their cotangents; `specs` has the inputs whose gradients are wanted."""
+        assert self.function.vjp is not None
+        arguments, count = array_arguments(self._bound), len(rest) // 2
+        results = self.results if isinstance(self.results, tuple | list) else (self.results,)
+        returned = self.function.vjp(
+            trees.fill(arguments, inputs),
+            trees.fill(results, rest[:count]),
+            trees.fill(results, rest[count:]),
+            **trees.fill(self.function.vjp_keywords(self._bound), inputs),
+        )
+        if returned is not None and len(arguments) == 1 and not isinstance(returned, tuple | list):
+            returned = (returned,)
+        if not isinstance(returned, tuple | list) or len(returned) != len(arguments):
+            actual = (
+                f"{len(returned)} gradients" if isinstance(returned, tuple | list) else f"a {type(returned).__name__}"
+            )
+            raise ValueError(
+                f"the vjp= of {self.function.name} gave {actual}; it must give a tuple of {len(arguments)}, "
+                "one gradient or None for each array input"
+            )
+        found, paths = trees.leaves(returned), {index: path for path, index in trees.slots(arguments).items()}
+        if not found.keys() <= trees.leaves(arguments).keys():
+            raise ValueError(
+                f"the vjp= of {self.function.name} gave {_listed('gradient', found)}, "
+                f"but the inputs call for {_listed('gradient', trees.slots(arguments))}"
+            )
+        return [
+            self._conforming(found[paths[index]], spec, place, "gradient", paths[index])
+            if paths[index] in found
+            else None
+            for index, spec in specs.items()
+        ]
+
+
+def _in_backend(native: Any, origin: Place, place: Place) -> Any:
+    return native if origin.backend is place.backend else hand_over(native, origin, place)
+
+
+def _listed(root: str, paths: dict[trees.Path, Any]) -> str:
+    return ", ".join(trees.spelled(root, path) if path else f"a single {root}" for path in paths) or "nothing"

@@ -1,0 +1,104 @@
+"""`runs_on`: a function written for one framework, callable from all."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from unidev._array.array import UniArray
+from unidev._array.handover import to
+from unidev._array.wrapping import unwrap, wrap
+from unidev._backends.base import Backend
+from unidev._backends.bridging import bridging_of
+from unidev._backends.torch_compiler import Uncompiled
+from unidev._bridge import trees
+from unidev._bridge.call import Call, as_array
+from unidev._bridge.eager import Source, caller_among, run_now
+from unidev._bridge.function import Function
+from unidev._bridge.operation import TracedCall
+from unidev._bridge.targets import body_target, is_numba_array
+from unidev._errors import ExchangeError
+from unidev._exchange.transfer import hand_over
+
+
+def runs_on(
+    target: Any, *, returns: Callable[..., Any] | None = None, vjp: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function written for one framework callable from all, also inside `jax.jit` and through gradients.
+
+    `target` is a device, or "numba". The body gets that framework's arrays, and its caller gets arrays of the kind
+    that it passed. Arrays may sit in dicts, lists, tuples and dataclasses; other arguments pass as they are.
+    The body must not write to or keep its arguments. Under a JAX transform it may run any number of times, on any
+    thread, and `vmap` runs it once for each element.
+
+    `returns` gets an object with `shape` and `dtype` for each array argument, and gives such objects for the results.
+    It is needed under a JAX transform, and for a body with a parameter `out`, which is given the results to fill.
+
+    Torch and JAX bodies are differentiated by their own framework, unless there is a `vjp`; others need one.
+    `vjp(inputs, outputs, cotangents)` gets three tuples of the target's arrays, and returns one gradient, or None,
+    for each array input. Differentiation is first-order and reverse-mode; anything else raises.
+    """
+    if callable(target):
+        raise TypeError("runs_on needs the body's framework, as in @runs_on('cupy')")
+    for name, value in (("returns", returns), ("vjp", vjp)):
+        if value is not None and not callable(value):
+            raise TypeError(f"{name}= is a function, not a {type(value).__name__}; write {name}=lambda ...: ...")
+    where = body_target(target)
+
+    def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
+        function = Function(body, where, returns, vjp)
+
+        @functools.wraps(body, updated=())
+        def bridged(*args: Any, **kwargs: Any) -> Any:
+            return _UNCOMPILED.call(function, args, kwargs)
+
+        return bridged
+
+    return decorate
+
+
+def _call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    backend, passed = function.target.backend(), []
+
+    def take(leaf: Any) -> Source | None:
+        source = as_array(leaf, backend)
+        if source is not None:
+            passed.append(leaf)
+        return source
+
+    try:
+        arguments, sources = trees.cut_out((args, kwargs), take)
+    except Exception as error:
+        error.add_note(f"This came from an argument of {function.name}, which runs on {function.target}.")
+        raise
+    caller = caller_among(sources)
+    call = Call(function, arguments, None if caller is None else caller.backend)
+    tracing = _tracing_backend(function, sources)
+    if tracing is not None and tracing.immutable:
+        # A trace keeps its constants, and they must not change afterwards.
+        sources = [
+            (native if place.backend is tracing else hand_over(native, place, place, copy=True), place)
+            for native, place in sources
+        ]
+    if tracing is None or (function.target.is_native_to(tracing) and function.vjp is None):
+        outputs = run_now(call, call.forward, sources, caller)
+    else:
+        own = [native for native, place in sources if place.backend is tracing]
+        outputs = bridging_of(tracing).follow(TracedCall(call, sources, tracing), own)
+    if any(type(array) is UniArray for array in passed):
+        outputs = [wrap(*unwrap(output)) for output in outputs]
+    elif passed and all(map(is_numba_array, passed)):
+        outputs = [to(output, "numba") for output in outputs]
+    return trees.fill(call.results, outputs)
+
+
+_UNCOMPILED = Uncompiled(_call)
+
+
+def _tracing_backend(function: Function, sources: list[Source]) -> Backend | None:
+    tracing = {place.backend for native, place in sources if place.backend.is_traced(native)}
+    if len(tracing) > 1:
+        raise ExchangeError(
+            f"{function.name} is given both a JAX tracer and a tensor that needs a gradient, and only one framework "
+            "can follow a call; detach() the tensor, or pass its values as a JAX array"
+        )
+    return next(iter(tracing), None)
