@@ -181,6 +181,7 @@ def test_what_the_body_closes_over_is_ordered_with_its_usual_stream(races, targe
 
     def attempt(step):
         with usual.current():
+            state.clear()
             state["weight"] = xp.full((SIZE,), 3.0, dtype=xp.float32, **where)
             races.drain()
             if hazard == "written before":
@@ -193,7 +194,7 @@ def test_what_the_body_closes_over_is_ordered_with_its_usual_stream(races, targe
                 state["weight"] += 2
             else:
                 del state["weight"]
-                state["weight"] = xp.full((SIZE,), 9.0, dtype=xp.float32, **where)
+                state["reusers"] = [xp.full((SIZE,), 9.0, dtype=xp.float32, **where) for _ in range(32)]
             return bool((read(result) == 3).all())
 
     assert all(races.outcomes(functools.partial(attempt, jax.jit(ud.runs_on(target, returns=like)(body)))))

@@ -146,6 +146,16 @@ def test_a_fault_in_the_vjp_reaches_the_caller(gradients, vjp, message):
         gradients(lambda x, y: add(x, y).sum(), X, X)
 
 
+def test_a_gradient_that_a_vjp_leaves_out_is_not_taken_for_zero(gradients):
+    def loss_with(vjp):
+        add = ud.runs_on("numpy", returns=lambda tree: tree["a"], vjp=vjp)(lambda tree: tree["a"] + tree["b"])
+        return lambda a, b: add({"a": a, "b": b}).sum()
+
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"call for .*gradient\[0\]\['b'\]"):
+        gradients(loss_with(lambda *_: {"a": X}), X, X)
+    assert_same(gradients(loss_with(lambda *_: (None,)), X, X)[1], 0 * X)
+
+
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
 def test_the_parameters_of_a_module_as_an_argument(mode):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())

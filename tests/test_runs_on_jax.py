@@ -101,6 +101,19 @@ def test_dtypes_and_empty_arguments(caller, target):
         assert_same(result, expected)
 
 
+def test_a_numba_body_on_the_host():
+    import numba
+
+    @ud.runs_on("numba", returns=like)
+    @numba.njit
+    def negate(x, out):
+        for at in range(len(x)):
+            out[at] = -x[at]
+
+    assert_same(jax.jit(negate)(make(X[0], "jax:cpu")), -X[0])
+    assert_same(negate(torch.tensor(X[0])), -X[0])
+
+
 def test_containers_match_by_key(x):
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass

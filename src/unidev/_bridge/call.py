@@ -106,7 +106,7 @@ class Call:
             return outputs
         if returned is None and self.fills_out:
             return list(out)
-        found = {(): returned} if type(returned) is place.array_type else trees.leaves(returned)
+        found = {(): returned} if type(returned) is place.array_type else trees.without_none(trees.leaves(returned))
         if found.keys() != self._result_slots.keys():
             raise ValueError(
                 f"{self.function.name} returned {_listed('result', found)}, "
@@ -182,28 +182,32 @@ class Call:
             trees.fill(results, rest[count:]),
             **trees.fill(self.function.vjp_keywords(self._bound), inputs),
         )
-        if returned is not None and len(arguments) == 1 and not isinstance(returned, tuple | list):
-            returned = (returned,)
-        if not isinstance(returned, tuple | list) or len(returned) != len(arguments):
-            actual = (
-                f"{len(returned)} gradients" if isinstance(returned, tuple | list) else f"a {type(returned).__name__}"
-            )
-            raise ValueError(
-                f"the vjp= of {self.function.name} gave {actual}; it must give a tuple of {len(arguments)}, "
-                "one gradient or None for each array input"
-            )
-        found, paths = trees.leaves(returned), {index: path for path, index in trees.slots(arguments).items()}
-        if not found.keys() <= trees.leaves(arguments).keys():
-            raise ValueError(
-                f"the vjp= of {self.function.name} gave {_listed('gradient', found)}, "
-                f"but the inputs call for {_listed('gradient', trees.slots(arguments))}"
-            )
+        gradients = _gradients_by_input(self.function.name, returned, arguments)
         return [
-            self._conforming(found[paths[index]], spec, place, "gradient", paths[index])
-            if paths[index] in found
-            else None
-            for index, spec in specs.items()
+            None if gradient is None else self._conforming(gradient, specs[index], place, "gradient", path)
+            for index, (path, gradient) in sorted(gradients.items())
+            if index in specs
         ]
+
+
+def _gradients_by_input(name: str, returned: Any, arguments: tuple[Any, ...]) -> dict[int, tuple[trees.Path, Any]]:
+    """What a vjp gave for each slot of `arguments`, and where. A None may stand for a whole container."""
+    if returned is not None and len(arguments) == 1 and not isinstance(returned, tuple | list):
+        returned = (returned,)
+    if not isinstance(returned, tuple | list) or len(returned) != len(arguments):
+        actual = f"{len(returned)} gradients" if isinstance(returned, tuple | list) else f"a {type(returned).__name__}"
+        raise ValueError(
+            f"the vjp= of {name} gave {actual}; it must give a tuple of {len(arguments)}, "
+            "one gradient or None for each array input"
+        )
+    found, slots = trees.leaves(returned), trees.slots(arguments)
+    answered = all(any(path[: end + 1] in found for end in range(len(path))) for path in slots)
+    if not (answered and trees.without_none(found).keys() <= trees.leaves(arguments).keys()):
+        raise ValueError(
+            f"the vjp= of {name} gave {_listed('gradient', found)}, "
+            f"but the inputs call for {_listed('gradient', slots)}"
+        )
+    return {index: (path, found.get(path)) for path, index in slots.items()}
 
 
 def _in_backend(native: Any, origin: Place, place: Place) -> Any:

@@ -20,14 +20,18 @@ class Slot:
 
 
 def leaves(tree: Any, path: Path = ()) -> dict[Path, Any]:
-    """Everything in `tree` but None, by its path. So dicts match by key, and a list matches a tuple."""
+    """Everything in `tree`, by its path. So dicts match by key, and a list matches a tuple."""
     children = _children(tree, len(path))
     if children is None:
-        return {} if tree is None else {path: tree}
+        return {path: tree}
     found: dict[Path, Any] = {}
     for key, child in children:
         found.update(leaves(child, (*path, key)))
     return found
+
+
+def without_none(found: dict[Path, Any]) -> dict[Path, Any]:
+    return {path: leaf for path, leaf in found.items() if leaf is not None}
 
 
 def cut_out(tree: Any, take: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
