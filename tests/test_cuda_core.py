@@ -1,5 +1,7 @@
 """Wrapped arrays through cuda.core's `StridedMemoryView`, and borrowed pointers through its `launch`."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -21,7 +23,9 @@ def directly(array, stream):
     return StridedMemoryView.from_any_interface(array, stream)
 
 
-def new_stream():
+@functools.cache
+def side_stream():
+    """One that is never destroyed, since a view is given only its handle."""
     device = Device()
     device.set_current()
     return device.create_stream()
@@ -37,7 +41,7 @@ def strides_of(view):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_view_describes_the_array(device, stream, look):
     native = make(VALUES, device)
-    real = new_stream() if stream == "real" else None
+    real = side_stream() if stream == "real" else None
     view = look(ud.asarray(native), int(real.handle) if real else stream)
     assert (view.ptr, view.shape, strides_of(view), view.dtype) == (pointer(native), (3, 4), (4, 1), np.float32)
     assert (view.readonly, view.is_device_accessible) == (backend_of(device) == "jax", "cuda" in device)
@@ -56,7 +60,7 @@ def test_a_read_only_numpy_array_says_so():
 
 @pytest.fixture(scope="module")
 def add_one():
-    new_stream()
+    side_stream()
     source = 'extern "C" __global__ void add_one(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x] + 1; }'
     program = Program(source, "c++", ProgramOptions(arch=f"sm_{Device().arch}"))
     kernel = program.compile("cubin").get_kernel("add_one")
@@ -64,7 +68,7 @@ def add_one():
 
 
 def test_borrowed_pointers_are_read_and_written(add_one, gpu_device):
-    stream, original = new_stream(), make(VALUES * 0, gpu_device)
+    stream, original = side_stream(), make(VALUES * 0, gpu_device)
     out = ud.asarray(original)
     with ud.borrow(make(VALUES, gpu_device), stream=stream) as x, ud.borrow(out, write=True, stream=stream) as y:
         add_one(stream, x.ptr, y.ptr)
@@ -76,7 +80,7 @@ def test_borrowed_pointers_are_read_and_written(add_one, gpu_device):
 def test_a_launch_follows_the_pending_write(add_one, gpu_device, way):
     from tests.support import races
 
-    lane, stream = races.Lane(gpu_device), new_stream()
+    lane, stream = races.Lane(gpu_device), side_stream()
     increment = jax.jit(lambda x: x + 1, donate_argnums=0) if lane.backend == "jax" else lambda x: x.__iadd__(1)
 
     def attempt(way):

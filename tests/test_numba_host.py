@@ -73,6 +73,11 @@ def test_an_array_that_is_returned_or_computed_is_numpys():
     assert_same(computed, VALUES + 1)
 
 
+def test_a_wrapped_array_goes_on_to_a_function_with_a_signature():
+    typed = numba.njit("float32(float32[::1])")(first.py_func)
+    assert numba.njit(lambda x: typed(x))(ud.asarray(VALUES)) == 3
+
+
 def test_parallel_loops_tuples_and_branches_take_wrapped_arrays():
     @numba.njit(parallel=True)
     def add(sources, destination, fresh):

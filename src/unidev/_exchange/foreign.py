@@ -1,6 +1,7 @@
 """Takes in arrays that belong to no known framework, without a copy."""
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from unidev._cuda.streams import HOST, LEGACY, Stream, resolve_stream
 from unidev._errors import ExchangeError, UnsupportedTypeError
 from unidev._exchange.plan import can_view, layout_obstacle
 from unidev._memory import cai, dlpack
-from unidev._memory.layout import Layout
+from unidev._memory.layout import Layout, invalid, require_gpu_memory
 from unidev._memory.loans import open_loan
 from unidev._memory.owners import anchored
 from unidev._memory.record import Record
@@ -65,7 +66,8 @@ def packages_of(obj: Any) -> list[str]:
 
 
 def _adopt_dlpack(obj: Any, prefer: Backend | None) -> tuple[Any, Place]:
-    ordinal = dlpack.ordinal_of(*obj.__dlpack_device__()) if hasattr(obj, "__dlpack_device__") else None
+    declares_device = hasattr(obj, "__dlpack_device__")
+    ordinal = _declared_ordinal(obj.__dlpack_device__()) if declares_device else None
     stream = None if ordinal is None else _first_place(ordinal, prefer).current_stream()
     arguments = {} if stream is None else {"stream": stream.handle}
     try:
@@ -73,8 +75,19 @@ def _adopt_dlpack(obj: Any, prefer: Backend | None) -> tuple[Any, Place]:
     except TypeError:  # A producer from before DLPack 1.0.
         capsule = obj.__dlpack__(**arguments)
     layout, tensor = dlpack.consume(capsule)
+    if declares_device and layout.ordinal != ordinal:
+        here, there = ("the host" if each is None else f"GPU {each}" for each in (ordinal, layout.ordinal))
+        raise invalid("DLPack", f"__dlpack_device__ names {here}, but its capsule names {there}")
     # Some deleters do not own the memory, and `obj` anchors the record.
     return adopt(layout, (tensor, obj), _record_for(obj), stream or LEGACY, prefer)
+
+
+def _declared_ordinal(device: Any) -> int | None:
+    try:
+        device_type, device_id = map(operator.index, device)
+    except (TypeError, ValueError):
+        raise invalid("DLPack", f"__dlpack_device__ returned {device!r}, not two integers") from None
+    return dlpack.ordinal_of(device_type, device_id)
 
 
 def _record_for(obj: Any) -> Record:
@@ -92,6 +105,7 @@ def adopt(layout: Layout, keeper: object, record: Record, writer: Any, prefer: B
         record.home, record.writers = HOST, (HOST,)
     else:
         place, seen = _place_that_holds(layout, prefer), resolve_stream(writer, layout.ordinal)
+        require_gpu_memory(layout)
     if 0 in layout.shape:
         return place.backend.empty(layout.shape, layout.dtype, place), place
     readonly = layout.readonly or place.backend.immutable

@@ -22,7 +22,7 @@ from unidev._borrow import borrow
 from unidev._cuda.streams import Stream, is_capturing, order, resolve_stream
 from unidev._errors import ReadOnlyError
 from unidev._integrations.numba_device_arrays import LentDeviceArray, ReadOnlyDeviceArray
-from unidev._integrations.numba_types import WrappedArray, array_type, orders_of, ragged_type
+from unidev._integrations.numba_types import array_type, orders_of, ragged_type, teach_target
 from unidev._ragged import Ragged
 
 _OURS = (UniArray, Ragged, LentDeviceArray, ReadOnlyDeviceArray)
@@ -154,7 +154,7 @@ def _refusing_read_only(generic: Callable[..., Any]) -> Callable[..., Any]:
 
 typeof_impl.register(UniArray, lambda array, context: array_type(array))
 typeof_impl.register(Ragged, lambda ragged, context: ragged_type(ragged))
-extending.register_model(WrappedArray)(extending.core_models.ArrayModel)
+teach_target(extending.register_model, extending.core_models.ArrayModel, extending.lower_cast)
 
 _numba_launch, _Kernel.launch = _Kernel.launch, _launch
 for _template in cudadecl.registry.functions:

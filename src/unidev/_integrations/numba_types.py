@@ -4,10 +4,10 @@ import importlib
 from typing import Any
 
 import numpy as np
-from numba import types
+from numba import extending, types
 from numba.core import boxing, cgutils
 from numba.core.errors import NumbaNotImplementedError
-from numba.extending import NativeValue, models, register_model, typeof_impl, unbox
+from numba.extending import NativeValue, typeof_impl, unbox
 from numba.np.numpy_support import from_dtype
 
 from unidev._array.array import UniArray
@@ -71,7 +71,14 @@ def _typeof(array: UniArray, context: Any) -> Any:
     return array_type(array, WrappedArray)
 
 
-register_model(WrappedArray)(models.ArrayModel)
+def teach_target(register_model: Any, array_model: Any, lower_cast: Any) -> None:
+    """Tell one of Numba's targets that a `WrappedArray` is laid out like any other array."""
+    register_model(WrappedArray)(array_model)
+    for source, destination in [(WrappedArray, types.Array), (types.Array, WrappedArray), (WrappedArray, WrappedArray)]:
+        lower_cast(source, destination)(lambda context, builder, source, destination, value: value)
+
+
+teach_target(extending.register_model, extending.models.ArrayModel, extending.lower_cast)
 
 
 def _as_ndarray(array: Any, mutable: bool) -> Any:
