@@ -21,11 +21,6 @@ def assigned(place):
     return x
 
 
-def address(x):
-    """Unlike `ptr`, this does not let the array out."""
-    return x._native.unsafe_buffer_pointer()
-
-
 WRITES = {
     "element": lambda x, at: x.__setitem__((at, 3), 1),
     "row from a row": lambda x, at: x.__setitem__(at, x[at - 1] + 1),
@@ -39,12 +34,13 @@ WRITES = {
 @pytest.mark.parametrize("name", WRITES)
 def test_a_loop_of_assignments_keeps_its_memory_and_compiles_once(place, name, caplog):
     x, expected = assigned(place), GRID.copy()
-    before = address(x)
+    before = x.ptr
     for at in range(1, 6):
         with jax.log_compiles(at > 1):
             WRITES[name](x, at)
         WRITES[name](expected, at)
-        assert address(x) == before
+        x.synchronize()
+        assert x.ptr == before
     assert not caplog.records
     check(x, expected, place)
 

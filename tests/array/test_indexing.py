@@ -128,6 +128,7 @@ def test_every_dtype_is_indexed_and_assigned(device, dtype, x64):
         check(x[key], expected[key], device)
         x[key] = expected[key] = top
         check(x, expected, device)
+    x[4:] = expected[4:] = [0, 1]
     x[[0, 1]], expected[[0, 1]] = x[3:1:-1], expected[3:1:-1]
     check(x, expected, device)
 

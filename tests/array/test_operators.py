@@ -50,7 +50,7 @@ def test_a_mutable_native_array_on_the_left_is_changed_and_never_rebound(first, 
     function, (left, right) = getattr(operator, f"__i{name}__"), operands_for(name)
     native = make(left, first)
     address, result = pointer(native), function(native, wrapped(right, second))
-    if "jax" in first:
+    if "jax" in first or ("torch" in first and name == "matmul"):  # These have no such operator of their own.
         assert_same(native, left)
         check(result, function(left.copy(), right), winner(first, second))
     else:

@@ -1,5 +1,7 @@
 """JAX arrays that span several devices."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -42,7 +44,7 @@ def test_other_operands_join_it(x, sharding, source):
         assert_sharded(x - operand, GRID - GRID[1], sharding)
         assert_sharded(operand - x, GRID[1] - GRID, sharding)
     gradient = jax.grad(lambda x: (x * other).native.sum())
-    if AxisType.Auto in sharding.mesh.axis_types:
+    with jax.set_mesh(sharding.mesh) if sharding.mesh.explicit_axes else contextlib.nullcontext():
         assert_same(gradient(x).native, np.tile(GRID[1], (8, 1)))
     x += other
     assert_sharded(x, GRID + GRID[1], sharding)

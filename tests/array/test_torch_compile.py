@@ -59,6 +59,7 @@ def functions(x):
     xp = x.__array_namespace__()
     y = xp.exp(x / 8 - xp.max(x, axis=1, keepdims=True))
     y = xp.where(y > 0.1, y, 0.0) + xp.ones(4, dtype=x.dtype, device=x.device) + xp.arange(4) + ud.sin(x)
+    y = y * xp.finfo(x.dtype).bits + x.sum(axis=0).real + xp.eye(3, 4, dtype=np.float32)
     y = xp.concat([y, xp.zeros_like(y)]) + xp.asarray([1.0, 2, 3, 4]) + xp.linalg.vector_norm(x)
     return xp.astype(xp.sum(xp.flip(xp.reshape(y, (2, -1)), axis=1), axis=0), xp.float64)
 

@@ -15,6 +15,7 @@ from unidev._cuda.streams import Stream
 from unidev._device import Device
 from unidev._dtypes import DType
 from unidev._exchange.lending import existing_record
+from unidev._exchange.shortage import retried
 from unidev._memory.loans import Loan
 from unidev._observers import observers, report
 
@@ -36,7 +37,10 @@ def _operator(name: str) -> _Operator:
                 and (state is stream or state._reads_freely is stream)
                 and (other_state is stream or other_state._reads_freely is stream)
             ):
-                native = place.ops[name](self._native, other._native)
+                try:
+                    native = place.ops[name](self._native, other._native)
+                except Exception as error:
+                    native = retried(error, place.ops[name], self._native, other._native)
                 if type(native) is not place.array_type:
                     return wrapping.wrap_result(native, place, stream)
                 result = _new(UniArray)
@@ -184,7 +188,8 @@ class UniArray(NumPyMethods, Storage):
 
     def synchronize(self) -> None:
         """Block until all work on this array's memory has finished, and release what was held for finished work."""
-        native, place = wrapping.unwrap(views.unreversed(self)[0])
+        native = wrapping.inspected_native(views.unreversed(self)[0])
+        place = self._place
         place.backend.finish(native)
         record = existing_record(native, place)
         if record is not None and place.ordinal is not None:

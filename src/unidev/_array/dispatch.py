@@ -23,6 +23,7 @@ from unidev._cuda.streams import Stream, order
 from unidev._errors import ReadOnlyError
 from unidev._exchange.copies import snapshot
 from unidev._exchange.lending import existing_record
+from unidev._exchange.shortage import retried, with_room
 from unidev._exchange.transfer import report_copy
 from unidev._memory.loans import Loan
 from unidev._memory.record import Record
@@ -36,7 +37,10 @@ def unary(name: str, x: Any, default: Place | None = None) -> UniArray:
         place, state = x._place, x._state
         stream = place.current_stream()
         if state is stream or state._reads_freely is stream:
-            native = place.ops[name](x._native)
+            try:
+                native = place.ops[name](x._native)
+            except Exception as error:
+                native = retried(error, place.ops[name], x._native)
             if type(native) is not place.array_type:
                 return wrap_result(native, place, stream)
             result = _new(UniArray)
@@ -58,11 +62,15 @@ def binary(name: str, x1: Any, x2: Any, default: Place | None = None) -> UniArra
                 state = x2._state
                 if x2._place is not place or (state is not stream and state._reads_freely is not stream):
                     return call(name, (x1, x2), default)  # type: ignore[no-any-return]
-                native = place.ops[name](x1._native, x2._native)
+                other = x2._native
             elif cls is float or cls is int:
-                native = place.ops[name](x1._native, x2)
+                other = x2
             else:
                 return call(name, (x1, x2), default)  # type: ignore[no-any-return]
+            try:
+                native = place.ops[name](x1._native, other)
+            except Exception as error:
+                native = retried(error, place.ops[name], x1._native, other)
             if type(native) is not place.array_type:
                 return wrap_result(native, place, stream)
             result = _new(UniArray)
@@ -108,7 +116,10 @@ def run(
             break
     else:
         if place is not None and stream is not None:
-            native = body(place, *natives)
+            try:
+                native = body(place, *natives)
+            except Exception as error:
+                native = retried(error, body, place, *natives)
             if not private or type(native) is not place.array_type or place.backend.immutable:
                 return _wrapped(native, place, stream)
             result = _new(UniArray)
@@ -130,7 +141,7 @@ def _run_ordered(
             if not isinstance(array._state, Derived):
                 public_native(array)
     with _Reading(place, given, operands) as reading:
-        result = body(place, *reading.natives)
+        result = with_room(body, place, *reading.natives)
     return _wrapped(result, place, reading.stream)
 
 
@@ -167,12 +178,17 @@ class _Reading:
             if type(operand) is not UniArray:
                 self.natives.append(operand.native if type(operand) is Ready else scalar_at(operand, place))
                 continue
-            apart = apart or operand._place is not place
+            apart = apart or operand._place is not place or operand._state is UNTRACKED
             if operand._place.backend is place.backend:
                 self.natives.append(self._own(operand, stream))
             else:
                 traced = any(_is_traced(other) for other in operands)
-                self.natives.append(native_at(operand, place, traced=traced))
+                view = native_at(operand, place, traced=traced)
+                self.natives.append(view)
+                if place.ordinal is not None and (record := existing_record(view, place)) is not None:
+                    self._open.append(
+                        (record, view)
+                    )  # Its loan has begun the read; the memory's other loans follow it.
                 if original is not operand and not operand._place.backend.immutable:
                     self._borrowed.append(operand._place)
         if apart:
@@ -227,7 +243,7 @@ def _beside(array: UniArray, given: Sequence[Any]) -> list[Any]:
 
 def _rebuilt(array: UniArray, given: Sequence[Any], rebuild: Callable[..., Any]) -> Any:
     with _Reading(array._place, (array, *given), (array, *_beside(array, given))) as reading:
-        return rebuild(array._place, *reading.natives)
+        return with_room(rebuild, array._place, *reading.natives)
 
 
 def assign_immutable(array: UniArray, operands: Sequence[Any], assign: Callable[..., Any]) -> None:
@@ -245,11 +261,17 @@ def assign_immutable(array: UniArray, operands: Sequence[Any], assign: Callable[
 
 def write_memory(array: UniArray, given: Sequence[Any], mutate: Callable[..., Any]) -> None:
     """`mutate(place, native, *operands)` on mutable memory, which no operand then overlaps unless it is `native`."""
-    place, operands = array._place, _beside(array, given)
-    with _Reading(place, given, operands) as reading:
-        state, stream = array._state, reading.stream
-        if state is stream:
-            mutate(place, array._native, *reading.natives)
+    place, state = array._place, array._state
+    stream = place.current_stream()
+    if state is stream or (state._writes_freely is stream and not place.backend.is_readonly(array._native)):
+        natives = _free_natives(given, array, stream)
+        if natives is not None:  # Hot path.
+            refuse_broadcast(array._native, place)
+            with_room(mutate, place, array._native, *natives)
+            return
+    with _Reading(place, given, _beside(array, given)) as reading:
+        if array._state is stream:
+            with_room(mutate, place, array._native, *reading.natives)
             return
         native = public_native(array)
         record, keeper = claim_for_writing(native, place)
@@ -259,19 +281,40 @@ def write_memory(array: UniArray, given: Sequence[Any], mutate: Callable[..., An
             for other in reading.natives
         ]
         if record._writes_freely is stream:
-            mutate(place, native, *natives)
+            with_room(mutate, place, native, *natives)
             return
         record.begin_write(stream)
         try:
-            mutate(place, native, *natives)
+            with_room(mutate, place, native, *natives)
         finally:
             record.end_write(stream, native)
             if keeper is not None and record.mark_written is not None:
                 record.mark_written(keeper)
 
 
+def _free_natives(operands: Sequence[Any], written: UniArray, stream: Stream) -> list[Any] | None:
+    """The operands of a write as they are, if none needs moving or ordering and none may overlap it."""
+    natives = []
+    for operand in operands:
+        if type(operand) is UniArray:
+            state = operand._state
+            is_free = state is stream or (state._reads_freely is stream and state is not written._state)
+            if not is_free or operand._place is not written._place:
+                return None
+            natives.append(operand._native)
+        elif type(operand) is Ready:
+            natives.append(operand.native)
+        elif type(operand) in PYTHON_SCALARS:
+            natives.append(operand)
+        else:
+            return None
+    return natives
+
+
 def _aliases(other: Any, native: Any, record: Record, place: Place) -> bool:
-    return other is not native and isinstance(other, place.array_type) and existing_record(other, place) is record
+    if other is native or not isinstance(other, place.array_type):
+        return False
+    return existing_record(other, place) is record or indexing_of[place.backend].is_view_of(other, native)
 
 
 def claim_for_writing(native: Any, place: Place) -> tuple[Record, object]:

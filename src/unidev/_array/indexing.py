@@ -12,6 +12,7 @@ from unidev._array.wrapping import public_native, wrap_private
 from unidev._backends.base import Place
 from unidev._backends.indexing import indexing_of
 from unidev._backends.keys import Key, Span
+from unidev._backends.windows import Window
 from unidev._dtypes import DType, kind_rank
 from unidev._errors import ExchangeError
 from unidev._exchange.foreign import is_array
@@ -21,37 +22,46 @@ _new = object.__new__
 
 
 def get_item(array: UniArray, key: Any) -> UniArray:
-    """Hot path: a view of mutable memory by integers and rising slices, which every backend reads alike."""
+    view = _plain_view(array, key, True)
+    return _select(array, key) if view is None else view
+
+
+def _plain_view(array: UniArray, key: Any, copies_element: bool) -> UniArray | None:
+    """A view of mutable memory by integers and slices, if the backend reads the key as NumPy does. Hot path."""
     place, state = array._place, array._state
     if place.backend.immutable or (type(state) is not Record and isinstance(state, Derived)):
-        return select(array, key)
+        return None
     native, integers, others = array._native, 0, False
     for part in key if type(key) is tuple else (key,):
         cls = type(part)
         if cls is int:
             integers += 1
-        elif (cls is slice and part.step is None) or part is None or part is ...:
+        elif (cls is slice and (part.step is None or _can_step(part.step, place))) or part is None or part is ...:
             others = True
         else:
-            return select(array, key)
+            return None
     if type(state) is not Record:
         public_native(array)
     is_element = not others and integers == native.ndim
-    result = _new(UniArray)
+    view = _new(UniArray)
     try:
-        result._native = native[(*key, ...) if type(key) is tuple else (key, ...)] if is_element else native[key]
+        view._native = native[(*key, ...) if type(key) is tuple else (key, ...)] if is_element else native[key]
     except (IndexError, OverflowError, ValueError):
-        return select(array, key)  # For the same error on every backend.
-    result._place = place
-    result._state = array._state
-    return dispatch.run(_copy, (result,)) if is_element else result
+        return None  # So that the error is the same on every backend.
+    view._place = place
+    view._state = array._state
+    return dispatch.run(_copy, (view,)) if is_element and copies_element else view
+
+
+def _can_step(step: Any, place: Place) -> bool:
+    return type(step) is int and abs(step) < 2**31 and (step > 0 or indexing_of[place.backend].negative_steps)
 
 
 def _copy(place: Place, native: Any) -> Any:
     return place.backend.copy(native, place.backend.dtype_of(native), place)
 
 
-def select(array: UniArray, given: Any) -> UniArray:
+def _select(array: UniArray, given: Any) -> UniArray:
     key, indices = keys.resolve(given, array)
     backend = array._place.backend
     if indices:
@@ -91,10 +101,14 @@ def _view(array: UniArray, key: Key) -> UniArray:
 
 
 def set_item(array: UniArray, given: Any, value: Any) -> None:
-    key, indices = keys.resolve(given, array)
-    value = _fitted(value, array, key.shape)
     if not array._place.backend.immutable:
         dispatch.refuse_broadcast(array._native, array._place)
+        view = _plain_view(array, given, False)
+        if view is not None:
+            _fill(view, _fitted(value, array, view.shape))
+            return
+    key, indices = keys.resolve(given, array)
+    value = _fitted(value, array, key.shape)
     if indices:
         _put(array, key, indices, value)
     elif array._place.backend.immutable:
@@ -107,7 +121,7 @@ def set_item(array: UniArray, given: Any, value: Any) -> None:
         _fill(_view(array, key), value)
 
 
-def _shows(value: Any, root: UniArray, window: Any) -> bool:
+def _shows(value: Any, root: UniArray, window: Window) -> bool:
     state = value._state if type(value) is UniArray else None
     return type(state) is views.Windowed and state.root is root and state.window == window
 
@@ -115,7 +129,7 @@ def _shows(value: Any, root: UniArray, window: Any) -> bool:
 def _fill(target: UniArray, value: Any) -> None:
     indexing = indexing_of[target._place.backend]
     forward, axes = views.unreversed(target)
-    if is_same_view(target, value):
+    if _is_same_view(target, value):
         dispatch.claim_for_writing(forward._native, forward._place)
         return
 
@@ -124,10 +138,10 @@ def _fill(target: UniArray, value: Any) -> None:
         turned = [axis - missing for axis in axes if axis >= missing]
         indexing.fill(place, native, indexing.flip(value, turned) if turned else value)
 
-    dispatch.write_memory(forward, (value,), fill)
+    dispatch.write_memory(forward, (value,), fill if axes else indexing.fill)
 
 
-def is_same_view(target: UniArray, value: Any) -> bool:
+def _is_same_view(target: UniArray, value: Any) -> bool:
     if type(value) is not UniArray or value._place is not target._place:
         return False
     first, second = views.unreversed(target)[0], views.unreversed(value)[0]
@@ -164,10 +178,12 @@ def _put(array: UniArray, key: Key, indices: list[Any], value: Any) -> None:
 def _fitted(value: Any, array: UniArray, shape: tuple[Any, ...]) -> Any:
     """`value` as an operand that can be assigned to elements of `array` that have `shape`."""
     place, dtype = array._place, array.dtype
+    if type(value) is UniArray and value._place is place and value.dtype == dtype and value.shape == shape:
+        return value
     if is_scalar(value):
-        return scalar_for(value, dtype, place)
+        return _scalar_for(value, dtype, place)
     if isinstance(value, (list, tuple, range)):
-        values = np.array(value, dtype)
+        values = np.array(value, dtype, order="C")
         return keys.from_host(values.reshape(values.shape[_spare_axes(values.shape, shape) :]), place)
     if type(value) is not UniArray:
         if not is_array(value):
@@ -184,7 +200,7 @@ def _fitted(value: Any, array: UniArray, shape: tuple[Any, ...]) -> Any:
     return bare if bare is not None and fitted is value else fitted
 
 
-def scalar_for(scalar: Any, dtype: DType, place: Place) -> Ready:
+def _scalar_for(scalar: Any, dtype: DType, place: Place) -> Ready:
     """NumPy converts it, so that what overflows or is truncated is the same on every backend."""
     if isinstance(scalar, (complex, np.complexfloating)):
         _require_complex(dtype)

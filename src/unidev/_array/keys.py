@@ -140,11 +140,9 @@ def index_for(array: UniArray, index: UniArray, axis: int) -> Any:
     if values.size and not is_mask:
         for extreme in (values.min(), values.max()):
             _check_bounds(int(extreme), axis, array.shape[axis])
-    return from_host(values.astype(dtype), place)
+    return from_host(values.astype(dtype, order="C"), place)
 
 
 def from_host(values: np.ndarray[Any, Any], place: Place) -> Ready:
-    """A NumPy array that nothing else refers to, as an operand at `place`."""
-    if place is host_place() or indexing_of[place.backend].takes_numpy:
-        return Ready(values)
-    return Ready(hand_over(values, host_place(), place))
+    """A row-major NumPy array that nothing else refers to, as an operand at `place`."""
+    return Ready(indexing_of[place.backend].from_numpy(values, place))

@@ -8,7 +8,7 @@ from unidev._array import dispatch, export
 from unidev._array.array import UniArray
 from unidev._array.operands import Ready, wrap_operand
 from unidev._array.state import Derived
-from unidev._array.wrapping import public_native, wrap_private
+from unidev._array.wrapping import inspected_native, public_native, wrap_private
 from unidev._backends.base import Place
 from unidev._backends.indexing import indexing_of
 from unidev._backends.windows import Window
@@ -73,7 +73,10 @@ def view_of(x: Any, compute: Callable[[Place, Any], Any], mirror: Callable[[Any]
         return result
     result = dispatch.run(compute, (array,), views=True)
     indexing = indexing_of[backend]
-    if indexing.negative_steps or indexing.is_view_of(result._native, array._native):
+    if indexing.negative_steps:
+        return result
+    if indexing.is_view_of(result._native, array._native):
+        result._state = array._state
         return result
     return _restrided(array, compute, mirror, result)
 
@@ -149,7 +152,8 @@ def _turned(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -
 
 def memory_layout(array: UniArray) -> Layout:
     forward, axes = unreversed(array)
-    layout = export.memory_layout(forward)
+    native = inspected_native(forward)
+    layout = forward._place.backend.layout(native, forward._place)
     offset, layout.strides = _turned(layout.shape, layout.strides, axes)
     layout.ptr += offset if layout.nbytes else 0
     return layout

@@ -85,6 +85,11 @@ def public_native(array: UniArray) -> Any:
     return array._native
 
 
+def inspected_native(array: UniArray) -> Any:
+    """Like `public_native`, for a caller that keeps no reference and makes no alias."""
+    return array._native if array._state is UNEXPOSED else public_native(array)
+
+
 def unwrap(x: Any, prefer: Backend | None = None, copy: bool | None = None) -> tuple[Any, Place]:
     """Any array, wrapped or not, as a native one and its place."""
     if type(x) is not UniArray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from unidev._backends.base import Backend, Place
 from unidev._backends.keys import Key
+from unidev._backends.numpy import pointer_of
 from unidev._backends.windows import Window
 from unidev._dtypes import LazyTable
 
@@ -19,12 +20,14 @@ class Indexing:
     negative_steps = True
     # Whether an index array on the host that is out of bounds raises.
     checks_bounds = True
-    # Whether NumPy arrays serve as indices and values as they are.
-    takes_numpy = False
 
     def scalar(self, value: np.ndarray[Any, Any]) -> Any:
         """A 0-dimensional array of the right dtype, in the form that is assigned fastest."""
         return value[()]
+
+    def from_numpy(self, values: np.ndarray[Any, Any], place: Place) -> Any:
+        """A row-major array that nothing else refers to, as an index or a value at `place`."""
+        return values if place.ordinal is None else place.backend.upload(values, pointer_of(values), place)
 
     def take(self, place: Place, native: Any, key: Key, indices: Sequence[Any]) -> Any:
         """A copy of the elements that a key with arrays picks."""
@@ -40,13 +43,14 @@ class Indexing:
         """In any unit."""
         return native.strides  # type: ignore[no-any-return]
 
+    def is_view_of(self, result: Any, native: Any) -> bool:
+        """Whether the framework knows them to be views of one array, even if they have no memory to show it."""
+        return False
+
     # For mutable backends without negative steps
 
     def flip(self, native: Any, axes: Sequence[int]) -> Any:
         """A copy."""
-        raise NotImplementedError
-
-    def is_view_of(self, result: Any, native: Any) -> bool:
         raise NotImplementedError
 
     def restride(self, native: Any, window: Window, likely: Callable[[], Any]) -> Any:

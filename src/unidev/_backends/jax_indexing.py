@@ -4,6 +4,7 @@ On one device each is a single compiled program that takes its positions as argu
 compiles once. Under a trace and across devices the positions are constants, with which XLA can do better.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,11 +29,25 @@ def _is_sharded(array: Any) -> bool:
 
 
 class _Program:
-    """`function(array, plan, *operands)`, compiled for each plan."""
+    """`function(array, plan, *operands)`, compiled for each plan. If it `writes`, its result stands for `array`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._keeping = jax.jit(function, static_argnums=1)
-        self._donating = jax.jit(function, static_argnums=1, donate_argnums=0)
+    def __init__(self, function: Callable[..., Any], *, writes: bool = False) -> None:
+        @functools.wraps(function)
+        def program(array: Any, plan: Any, *operands: Any) -> Any:
+            sharding = jax.typeof(array).sharding
+            if not any(sharding.spec):
+                return function(array, plan, *operands)
+            # On an explicit mesh, JAX refuses whatever leaves it a choice of how to shard the result.
+            if not writes:
+                with contextlib.suppress(Exception):
+                    return function(array, plan, *operands)
+            spec = sharding.spec if writes else PartitionSpec()
+            with jax.sharding.use_abstract_mesh(sharding.mesh):
+                free = jax.sharding.auto_axes(lambda x, *rest: function(x, plan, *rest), out_sharding=spec)
+                return free(array, *operands)
+
+        self._keeping = jax.jit(program, static_argnums=1)
+        self._donating = jax.jit(program, static_argnums=1, donate_argnums=0)
 
     def __call__(self, array: Any, plan: Any, *operands: Any, reuse: bool = False) -> Any:
         if array.dtype in NARROWER and not jax.enable_x64.value:
@@ -96,7 +111,7 @@ def _gather(array: Any, plan: tuple[Window, Box | None, Any], starts: Any) -> An
     return result if window.part is None else getattr(result, window.part)
 
 
-@_Program
+@functools.partial(_Program, writes=True)
 def _scatter(array: Any, plan: tuple[Window, Box | None, Any], starts: Any, value: Any) -> Any:
     window, box, constants = plan
     starts = starts if constants is None else constants
@@ -127,7 +142,7 @@ def _take(array: Any, key: Key, *indices: Any) -> Any:
     return key.expanded(array)[key.filled(_widened(indices))]
 
 
-@_Program
+@functools.partial(_Program, writes=True)
 def _put(array: Any, key: Key, value: Any, *indices: Any) -> Any:
     value, indices, expanded = value.astype(array.dtype), tuple(_widened(indices)), key.expanded(array)
     if indices[0].dtype != bool:
@@ -183,10 +198,12 @@ def _integers_as_arguments(key: Key, indices: Sequence[Any]) -> tuple[Key, list[
 
 class JaxIndexing(Indexing):
     checks_bounds = False
-    takes_numpy = True
 
     def scalar(self, value: np.ndarray[Any, Any]) -> Any:
         return value
+
+    def from_numpy(self, values: np.ndarray[Any, Any], place: Place) -> Any:
+        return values
 
     def take(self, place: Place, native: Any, key: Key, indices: Sequence[Any]) -> Any:
         key, indices = _integers_as_arguments(*_mask_counted(key, indices))
@@ -245,7 +262,11 @@ def _uncommitted(native: Any) -> Any:
     """A tracer may stand for an array on any devices, and JAX moves an operand there only if it is not committed."""
     if not isinstance(native, jax.Array) or isinstance(native, _Tracer) or _is_sharded(native) or not native.committed:
         return native
-    return jnp.array(np.array(native)) if _is_on_host(native) and native.dtype not in NARROWER else native
+    has_company = jax.device_count() > 1 or jax.default_backend() != "cpu"
+    if not (has_company and _is_on_host(native)) or (native.dtype in NARROWER and not jax.enable_x64.value):
+        return native
+    with jax.core.eval_context(), jax.default_device(native.device):
+        return jax.device_put(np.asarray(native))
 
 
 INDEXING = JaxIndexing()

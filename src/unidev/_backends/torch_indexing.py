@@ -9,8 +9,9 @@ import torch
 from unidev._backends.base import Place
 from unidev._backends.indexing import Indexing
 from unidev._backends.keys import Key, Pick, Span
+from unidev._backends.torch import TO_TORCH
 from unidev._backends.windows import Window
-from unidev._dtypes import FLOAT8_NAMES
+from unidev._dtypes import FLOAT8_NAMES, STANDARD
 
 # torch has no kernel that flips or scatters these, but moving an element needs only its bits.
 _SAME_BITS = {
@@ -63,6 +64,8 @@ def _block_axes(key: Key) -> tuple[list[int], list[int]]:
 
 
 def owner_of(tensor: Any) -> Any:
+    """Only to compare: inside `vmap`, which tensors are views of one another shows on what it has wrapped."""
+    tensor = torch.func.debug_unwrap(tensor)
     return tensor if tensor._base is None else tensor._base
 
 
@@ -76,6 +79,11 @@ class TorchIndexing(Indexing):
 
     def scalar(self, value: np.ndarray[Any, Any]) -> Any:
         return value.item()
+
+    def from_numpy(self, values: np.ndarray[Any, Any], place: Place) -> Any:
+        # By torch's own means, which work inside its transforms too. It knows the dtypes of ml_dtypes only as bits.
+        bits = values if values.dtype in STANDARD else values.view(f"i{values.itemsize}")
+        return _restored(torch.from_numpy(bits), TO_TORCH[values.dtype]).to(place.native_device, non_blocking=True)
 
     def take(self, place: Place, native: Any, key: Key, indices: Sequence[Any]) -> Any:
         view, reversed_axes = _picked_axes_first(_movable(native), key)
@@ -92,6 +100,10 @@ class TorchIndexing(Indexing):
             value = (value.flip(reversed_axes) if reversed_axes else value).movedim(in_place, in_front)
         elif native.dtype in _SAME_BITS:
             value = _movable(torch.tensor(value, dtype=native.dtype)).item()
+        if len(indices) == 1 and indices[0].dtype == torch.bool and not torch.is_tensor(value):
+            # Unlike an assignment, this works under `vmap`.
+            view.masked_fill_(indices[0][(..., *(None,) * (view.ndim - indices[0].ndim))], value)
+            return
         try:
             view[_usable(indices)] = value
         except RuntimeError as error:

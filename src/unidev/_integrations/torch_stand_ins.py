@@ -9,7 +9,7 @@ Arguments go in as a "recipe" of plain values beside a list of tensors, and resu
 
 import threading
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ import torch
 from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
 
 from unidev import _namespace
-from unidev._array import dispatch, handover, indexing, inplace, operands, views
+from unidev._array import dispatch, handover, indexing, inplace, operands, shortcuts, views
 from unidev._array.array import OPERATOR_NAMES, UniArray
+from unidev._array.numpy_methods import NumPyMethods
 from unidev._array.state import UNTRACKED
 from unidev._array.wrapping import public_native, wrap_private
 from unidev._backends.base import Place
@@ -34,6 +35,7 @@ from unidev._memory.record import Record
 _operations: list[Callable[..., Any]] = []
 # Results that are no arrays, such as a place or a dtype, by a label under which traced code can read them.
 _objects = SimpleNamespace()
+_methods: dict[str, Callable[..., Any]] = {}
 _latest = threading.local()
 
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), torch.dtype, torch.device)
@@ -62,6 +64,8 @@ def _stand_in(operation: Callable[..., Any], written: int | None = None) -> Call
 
 
 def _packed(item: Any, tensors: list[Any], owners: list[Any]) -> Any:
+    if isinstance(item, _PLAIN):
+        return "plain", item
     if type(item) is UniArray:
         if item._place.backend is not BACKEND:
             raise TypeError("under torch.compile every UniArray must be torch's; move this one with to_device first")
@@ -77,14 +81,12 @@ def _packed(item: Any, tensors: list[Any], owners: list[Any]) -> Any:
         return ("list" if isinstance(item, list) else "tuple", *[_packed(part, tensors, owners) for part in item])
     if isinstance(item, slice):
         return ("slice", *[_packed(part, tensors, owners) for part in (item.start, item.stop, item.step)])
-    if isinstance(item, _PLAIN):
-        return "plain", item
     if isinstance(item, Device):
         return "device", item._text
     if isinstance(item, Place):
         return "place", item.device._text
-    if isinstance(item, np.dtype):
-        return "dtype", item.name
+    if isinstance(item, (np.dtype, type)):
+        return "dtype", item.name if isinstance(item, np.dtype) else np.dtype(item).name
     raise TypeError("under torch.compile, unidev takes arrays, Python numbers, dtypes, devices and sequences of those")
 
 
@@ -105,6 +107,18 @@ def _rebuilt(recipe: Any, results: Any, owners: list[Any]) -> Any:
         return results[at]
     state = UNTRACKED if source is None else source._state
     return views.reversed_view(wrap_private(results[at], getattr(_objects, recipe[3]), state), recipe[4])
+
+
+def _method(*args: Any, **kwargs: Any) -> Any:
+    return _methods["label"](*args, **kwargs)
+
+
+def _as_method(stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    """The tracer would look for the closure of a method's stand-in on the original, so this one has none."""
+    label = f"method {len(_methods)}"
+    _methods[label] = stand_in
+    constants = tuple(label if constant == "label" else constant for constant in _method.__code__.co_consts)
+    return FunctionType(_method.__code__.replace(co_consts=constants), globals())
 
 
 def _operator(name: str) -> Callable[[UniArray, Any], Any]:
@@ -235,7 +249,9 @@ def install() -> None:
     opaque = [*_functions(Members), dispatch.unary, dispatch.binary, views.permuted, resolve_place]
     opaque += [handover.to, handover.to_device, _namespace.namespace, _namespace.namespace_at]
     stand_ins = {function: _stand_in(function) for function in opaque}
-    stand_ins |= {operator: _operator(name) for operator, name in OPERATOR_NAMES.items()}
+    stand_ins |= {operator: _as_method(_operator(name)) for operator, name in OPERATOR_NAMES.items()}
+    methods = [getattr(member, "fget", member) for name, member in vars(NumPyMethods).items() if name[0] != "_"]
+    stand_ins |= {method: _as_method(_stand_in(method)) for method in methods}
     stand_ins |= {
         handover.asarray: _stand_in(_asarray),
         indexing.get_item: _stand_in(_get_item),
@@ -246,6 +262,7 @@ def install() -> None:
     for original, stand_in in stand_ins.items():
         # Unlike `substitute_in_graph`, this reaches methods and closures. No call outside a trace pays for it.
         original._torchdynamo_inline = stand_in
+    shortcuts.watch(lambda shortcut, general: setattr(shortcut, "_torchdynamo_inline", general))
     for name, handler in (("call_matmul", _call_matmul), ("call_invert", _call_invert)):
         if not hasattr(BuiltinVariable, name):
             setattr(BuiltinVariable, name, handler)
