@@ -1,5 +1,7 @@
 """Uploads from ordinary NumPy memory, and downloads."""
 
+import functools
+
 import numpy as np
 
 import unidev as ud
@@ -39,7 +41,7 @@ def small(device, size):
     upload, download = {
         "cupy": (cupy.asarray, cupy.asnumpy),
         "torch": (lambda x: torch.from_numpy(x).cuda(), lambda x: x.cpu().numpy()),
-        "jax": (jax.device_put, np.asarray),
+        "jax": (functools.partial(jax.device_put, device=jax.devices()[0]), np.asarray),
     }[name]
     # JAX uploads on a thread of its own and keeps what it has downloaded, so: wait, and download a new array.
     done = jax.block_until_ready if name == "jax" else lambda x: x

@@ -137,3 +137,33 @@ def test_the_cuda_array_interface_names_the_stream_of_the_pending_write(gpu_devi
 
     assert all(races.outcomes(lambda: attempt(lambda x: x)))
     assert not all(races.outcomes(lambda: attempt(WithoutStream)))
+
+
+def test_a_strangers_stream_is_ordered_and_may_die_before_its_capsule(gpu_device):
+    import cupy
+
+    from tests.support import races
+
+    def attempt(wrap, export, steps=iter(range(1, 99))):  # noqa: B008
+        step, stream = next(steps), cupy.cuda.Stream(non_blocking=True)
+        x = wrap(make(VALUES + step, gpu_device))
+        view = cupy.from_dlpack(export(x, stream.ptr))
+        with stream:
+            races.stall(stream)
+            seen = view * 1
+        del stream, view
+        if isinstance(x, jax.Array):
+            del x
+            [jax.numpy.zeros(VALUES.shape) for _ in range(8)]
+        else:
+            x[...] = 0
+        races.drain()
+        return np.array_equal(seen.get(), VALUES + step)
+
+    def export(x, handle):
+        return ud.asarray(x).__dlpack__(stream=handle)
+
+    wrap = (lambda x: x) if backend_of(gpu_device) == "jax" else ud.asarray
+    with races.Lane(gpu_device).current():
+        assert all(races.outcomes(lambda: attempt(wrap, export)))
+        assert not all(races.outcomes(lambda: attempt(lambda x: x, lambda x, handle: x.__dlpack__(stream=handle))))

@@ -199,3 +199,9 @@ def test_jax_reports_the_strides_of_a_column_major_share():
     x = ud.to_device(torch.ones(3, 4).T, "jax")
     assert x.strides == (4, 16)
     assert ud.to(x, "numpy").strides == (4, 16)
+
+
+def test_other_frameworks_arrays_are_constants_under_a_torch_transform():
+    weights = np.float32([1, 2, 3])
+    gradient = torch.func.grad(lambda x: (x * ud.to(weights, "torch") * ud.to(jnp.ones(3), "torch")).sum())
+    assert_same(gradient(torch.ones(3)), weights)

@@ -170,5 +170,6 @@ def _lent(native: Any, origin: Place, place: Place, stream: Stream, *, write: bo
             place.backend.end_share(view)
         for owner in owners:
             order(owner, stream)
+        record.hold_back_loans(stream, write)
         loan.close()
         backend.end_export(native, keeper)

@@ -7,8 +7,9 @@ from unidev._array.array import UniArray
 from unidev._array.wrapping import public_native, unwrap
 from unidev._backends.base import Abilities, Place
 from unidev._backends.registry import backend_named, host_place, resolve_place
+from unidev._cuda.driver import EVERY_STREAM
 from unidev._cuda.release import release_finished
-from unidev._cuda.streams import HOST, LEGACY, Stream, order, resolve_stream
+from unidev._cuda.streams import HOST, LEGACY, Stream, order, outliving, resolve_stream
 from unidev._device import BACKEND_NAMES
 from unidev._dtypes import IS_SUPPORTED
 from unidev._errors import ExchangeError, caller_frame
@@ -17,7 +18,7 @@ from unidev._exchange.plan import SHARE, plan
 from unidev._exchange.transfer import announce, hand_over, private_copy
 from unidev._memory import cai, dlpack
 from unidev._memory.layout import Layout
-from unidev._memory.loans import open_loan
+from unidev._memory.loans import StreamLoan, open_loan
 from unidev._observers import observers
 
 
@@ -32,7 +33,12 @@ def owning_stream(array: UniArray) -> Stream:
     if type(state) is Stream:
         return state
     record = None if array._place.backend.immutable else existing_record(array._native, array._place)
-    return array._place.current_stream() if record is None else record.last_writer()
+    current = array._place.current_stream()
+    writer = current if record is None else record.last_writer()
+    if writer.handle == EVERY_STREAM:  # No caller can use that, so the current stream takes its place.
+        order(current, writer)
+        return current
+    return writer
 
 
 def dlpack_device(array: UniArray) -> tuple[int, int]:
@@ -76,7 +82,12 @@ def to_capsule(
         announce(decision, layout, place, "a DLPack consumer")
     layout.readonly = layout.readonly and not copied
     readonly = layout.readonly or abilities.immutable
-    loan = open_loan(record, keeper, readonly, on, not readonly, native_writer(place))
+    # A backend's own stream objects are kept alive, and what the consumer names is its current one.
+    lasting = on if asked is None or (consumer and consumer.current_stream() is on) else outliving(on)
+    if lasting is on:
+        loan = open_loan(record, keeper, readonly, on, not readonly, native_writer(place))
+    else:
+        loan = StreamLoan(record, keeper, readonly, lasting, not readonly, native_writer(place), entry=on)
     if consumer is not None and consumer.backend.immutable:
         consumer.backend.expect_share(layout, loan, consumer)
         order(asked or on, on)

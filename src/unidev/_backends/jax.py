@@ -14,8 +14,8 @@ from unidev import _dtypes
 from unidev._backends import jax_shares
 from unidev._backends.base import Abilities, Backend, Holder, Place
 from unidev._backends.jax_callback import compute_stream_handle
-from unidev._cuda.streams import HOST, Stream, order, stream_at, usable_handle
-from unidev._cuda.transfers import STAGED_UPLOAD_FROM
+from unidev._cuda.streams import HOST, Stream, is_capturing, order, stream_at, usable_handle
+from unidev._cuda.transfers import SMALL_UPLOAD, STAGED_UPLOAD_FROM
 from unidev._device import Target
 from unidev._dtypes import DType
 from unidev._errors import ExchangeError, UnsupportedTypeError
@@ -27,7 +27,6 @@ from unidev._observers import observers, report
 
 # XLA checks the GPU's alignment only when it runs a computation.
 _ALIGNMENT = {"cpu": 64, "cuda": 16}
-_SMALL_UPLOAD = 2**16
 _HOLDS_WITHOUT_X64 = _dtypes.membership(_dtypes.NAMES.difference(dtype.name for dtype in _dtypes.NARROWER))
 
 
@@ -207,6 +206,8 @@ class JaxBackend(Backend):
         if stream is HOST:
             capsule = _export_capsule(native, None)
         else:
+            if stream._may_capture and is_capturing(stream):
+                stream = place.current_stream()  # A capture can wait for nothing outside it; whoever replays it does.
             if observers and stream is not place.current_stream():
                 report("stream wait", 0, f"{stream} waits for the JAX computation that defines the array")
             capsule = _export_capsule(native, usable_handle(stream))
@@ -268,11 +269,10 @@ class JaxBackend(Backend):
     def upload(self, host: np.ndarray[Any, Any], ptr: int, place: Place) -> Any:
         if host.nbytes >= STAGED_UPLOAD_FROM:
             return self.seal(super().upload(host, ptr, place))
-        # `device_put` reads its argument after it has returned. Copying a small one is quicker than waiting.
         with self.untraced():
-            if host.nbytes <= _SMALL_UPLOAD:
-                return jax.device_put(host.copy(), place.native_device)
-            return jax.device_put(host, place.native_device).block_until_ready()
+            result = jax.device_put(host, place.native_device)
+        # `device_put` reads its argument after it has returned, and only a small one is a private copy.
+        return result if host.nbytes <= SMALL_UPLOAD else result.block_until_ready()
 
     def move(self, native: Any, place: Place) -> Any:
         if self.is_traced(native):
@@ -284,8 +284,7 @@ class JaxBackend(Backend):
         return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
 
     def watch(self, native: Any, holder: Holder) -> Record | None:
-        share = None if self.is_traced(native) else jax_shares.share_of(native)
-        return None if share is None else share.add_holder(holder)
+        return None if self.is_traced(native) else jax_shares.watch(native, holder)
 
     def expect_share(self, layout: Layout, loan: Loan, place: Place) -> None:
         jax_shares.open_share(layout, loan, place, None)

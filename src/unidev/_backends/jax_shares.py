@@ -18,11 +18,13 @@ from unidev._observers import observers, report
 class Share(weakref.ref[Loan]):
     """Refers weakly to the loan, which lives for as long as XLA holds the buffer."""
 
-    __slots__ = ("array", "ended", "holders", "layout", "place")
+    __slots__ = ("array", "ended", "holders", "layout", "older", "place")
     array: weakref.ref[Any] | None
     ended: bool
     holders: weakref.WeakValueDictionary[int, Holder] | None
     layout: Layout
+    # An earlier share at the same address.
+    older: "Share | None"
     place: Place
 
     def add_holder(self, holder: Holder) -> Record | None:
@@ -78,18 +80,27 @@ _newest: dict[int, Share] = {}
 
 
 def _forget(share: Share, newest: dict[int, Share] = _newest) -> None:
+    older = share.older
+    while older is not None and (older.ended or older() is None):
+        older = older.older
+    share.older = older
     if newest.get(share.layout.ptr) is share:
-        newest.pop(share.layout.ptr, None)
+        if older is None:
+            newest.pop(share.layout.ptr, None)
+        else:
+            newest[share.layout.ptr] = older
 
 
 def open_share(layout: Layout, loan: Loan, place: Place, array: Any) -> None:
     """Note that JAX holds `loan`, in `array` if that is known. Hot path."""
     share = Share(loan, _forget)
     share.layout, share.place, share.holders, share.ended, share.array = layout, place, None, False, None
+    share.older = None
     if array is not None:
         share.array = weakref.ref(array)
         array._unidev_share = share
     if not loan.record.immutable:
+        share.older = _newest.get(layout.ptr)
         _newest[layout.ptr] = share
         loan.record.add_guest(id(loan), share)
 
@@ -100,6 +111,15 @@ def share_of(array: Any, ptr: int | None = None) -> Share | None:
     if share is None and _newest:
         share = _newest.get(ptr or _pointer_if_free(array))
     return share
+
+
+def watch(array: Any, holder: Holder) -> Record | None:
+    """Note `holder` in the array's share. An alias may belong to any share at its address, so all of those do."""
+    share, record = share_of(array), None
+    while share is not None:
+        record = share.add_holder(holder) or record
+        share = None if hasattr(array, "_unidev_share") else share.older
+    return record
 
 
 def _pointer_if_free(array: Any) -> int:

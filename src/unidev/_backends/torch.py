@@ -244,7 +244,11 @@ class TorchBackend(Backend):
         """Hot path."""
         array = layout.array
         tensor = _import_capsule(legacy_capsule(layout, loan)) if array is None else torch.from_numpy(array)
-        tensor.untyped_storage()._unidev = loan
+        try:
+            tensor.untyped_storage()._unidev = loan
+        except RuntimeError:  # Under a torch.func transform even a new tensor is wrapped.
+            tensor = torch.func.debug_unwrap(tensor)
+            tensor.untyped_storage()._unidev = loan
         if not loan.record.immutable:
             loan.record.add_guest(id(tensor), _TensorGuest(tensor))
         return tensor

@@ -7,6 +7,8 @@ from unidev._cuda.forks import in_child
 from unidev._errors import CudaError
 
 MemoryKind = Literal["pageable", "pinned", "device"]
+# In the place of a handle, for `record`, `wait`, `synchronize` and `is_idle`: all the streams of a GPU at once.
+EVERY_STREAM = -1
 
 
 class Driver(Protocol):
@@ -57,14 +59,17 @@ class BindingsDriver:
         _checked(api.cuInit, 0)
         # With one GPU the context is the right one or missing, so hot calls look at it only after a failure.
         self._several_gpus = _checked(api.cuDeviceGetCount) > 1
+        self._has_context_events = _checked(api.cuDriverGetVersion) >= 12050
+
+    def _context(self, ordinal: int) -> int:
+        if ordinal not in self._contexts:
+            device = _checked(self._api.cuDeviceGet, ordinal)
+            self._contexts[ordinal] = int(_checked(self._api.cuDevicePrimaryCtxRetain, device))
+        return self._contexts[ordinal]
 
     def _on(self, ordinal: int, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` in the primary context of a GPU, which is the one that every framework uses."""
-        api = self._api
-        context = self._contexts.get(ordinal)
-        if context is None:
-            device = _checked(api.cuDeviceGet, ordinal)
-            context = self._contexts[ordinal] = int(_checked(api.cuDevicePrimaryCtxRetain, device))
+        api, context = self._api, self._context(ordinal)
         if int(api.cuCtxGetCurrent()[1] or 0) == context:
             return _checked(function, *args)
         _checked(api.cuCtxPushCurrent, context)
@@ -77,12 +82,29 @@ class BindingsDriver:
         return self._on(ordinal, self._api.cuEventCreate, int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
     def record(self, event: Any, stream: int, ordinal: int) -> None:
-        if self._several_gpus or self._record(event, stream)[0]:
+        if stream == EVERY_STREAM:
+            self._record_everything(event, ordinal)
+        elif self._several_gpus or self._record(event, stream)[0]:
             self._on(ordinal, self._record, event, stream)
 
     def wait(self, event: Any, stream: int, ordinal: int) -> None:
-        if self._several_gpus or self._wait(stream, event, 0)[0]:
+        if stream == EVERY_STREAM:
+            self._hold_back_everything(event, ordinal)
+        elif self._several_gpus or self._wait(stream, event, 0)[0]:
             self._on(ordinal, self._wait, stream, event, 0)
+
+    def _record_everything(self, event: Any, ordinal: int) -> None:
+        if self._has_context_events:
+            _checked(self._api.cuCtxRecordEvent, self._context(ordinal), event)
+        else:
+            self.synchronize(EVERY_STREAM, ordinal)
+            self.record(event, 0, ordinal)
+
+    def _hold_back_everything(self, event: Any, ordinal: int) -> None:
+        if self._has_context_events:
+            _checked(self._api.cuCtxWaitEvent, self._context(ordinal), event)
+        else:
+            self.synchronize_event(event)
 
     def is_done(self, event: Any) -> bool:
         (status,) = self._api.cuEventQuery(event)
@@ -91,8 +113,8 @@ class BindingsDriver:
         return not status
 
     def is_idle(self, stream: int, ordinal: int) -> bool:
-        if self._several_gpus:
-            return False  # Another GPU's context may be current, and its default stream would answer.
+        if self._several_gpus or stream == EVERY_STREAM:
+            return False  # With several GPUs another's context may be current, and its default stream would answer.
         mode = self._exchange_mode(self._relaxed)[1]
         try:
             return not self._api.cuStreamQuery(stream)[0]
@@ -103,7 +125,9 @@ class BindingsDriver:
         _checked(self._api.cuEventSynchronize, event)
 
     def synchronize(self, stream: int, ordinal: int) -> None:
-        if self._several_gpus or self._api.cuStreamSynchronize(stream)[0]:
+        if stream == EVERY_STREAM:
+            self._on(ordinal, self._api.cuCtxSynchronize)
+        elif self._several_gpus or self._api.cuStreamSynchronize(stream)[0]:
             self._on(ordinal, self._api.cuStreamSynchronize, stream)
 
     def is_capturing(self, stream: int, ordinal: int) -> bool:

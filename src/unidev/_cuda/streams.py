@@ -5,7 +5,7 @@ import threading
 import weakref
 from typing import Any, ClassVar
 
-from unidev._cuda.driver import driver
+from unidev._cuda.driver import EVERY_STREAM, driver
 from unidev._cuda.events import idle_events, return_event, take_event
 from unidev._cuda.forks import fork_safe_lock
 from unidev._observers import observers, report
@@ -53,7 +53,9 @@ class Stream:
         driver().synchronize(usable_handle(self), self._ordinal)
 
     def __repr__(self) -> str:
-        name = {LEGACY: "default", PER_THREAD: "per-thread default"}.get(self._handle, f"{self._handle:#x}")
+        name = {LEGACY: "default", PER_THREAD: "per-thread default", EVERY_STREAM: "(all)"}.get(
+            self._handle, f"{self._handle:#x}"
+        )
         return "<host>" if self is HOST else f"<Stream {name} on cuda:{self._ordinal}>"
 
 
@@ -82,6 +84,16 @@ def stream_at(handle: int, ordinal: int, owner: object = None) -> Stream:
     if stream._owner is None:
         stream._owner = owner
     return stream
+
+
+def outliving(stream: Stream) -> Stream:
+    """`stream` if it is sure to stay valid, or else a stand-in for all the streams of its GPU.
+
+    The driver crashes on a destroyed handle, and a handle is all that a DLPack consumer gives.
+    """
+    if stream._owner is not None or stream._handle <= PER_THREAD or not stream._may_capture or is_capturing(stream):
+        return stream
+    return stream_at(EVERY_STREAM, stream._ordinal)
 
 
 def resolve_stream(stream: Any, ordinal: int) -> Stream:

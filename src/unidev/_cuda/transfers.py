@@ -18,22 +18,17 @@ CHUNK = 4 * 2**20
 # Below these sizes the driver's own staging is as fast as ours.
 STAGED_UPLOAD_FROM = 4 * CHUNK
 PINNED_DOWNLOAD_FROM = 2**20
-# Up to this size a copy on the host takes less time than asking the driver whether the source is pinned.
-_CHEAPER_TO_COPY = 4096
+# A source up to this size must be a private copy, which takes less time than asking whether it is pinned.
+SMALL_UPLOAD = 2**14
 # One thread copies host memory at about a sixth of the link's speed.
 _MOST_THREADS = 8
+_BYTE = np.dtype(np.uint8)
 
 
 def upload(destination: int, source: int, nbytes: int, stream: Stream) -> None:
     """Queue a copy to the GPU on `stream`. The source has been read in full when this returns."""
     cuda, handle, ordinal = driver(), usable_handle(stream), stream._ordinal
-    if nbytes <= _CHEAPER_TO_COPY:
-        # The driver stages pageable memory at once, and this copy is sure to be pageable.
-        private = (ctypes.c_char * _CHEAPER_TO_COPY)()
-        ctypes.memmove(private, source, nbytes)
-        cuda.copy(destination, ctypes.addressof(private), nbytes, handle, ordinal)
-        return
-    if cuda.locate(source)[0] != "pageable":
+    if nbytes > SMALL_UPLOAD and cuda.locate(source)[0] != "pageable":
         try:
             cuda.copy(destination, source, nbytes, handle, ordinal)
         finally:
@@ -103,21 +98,18 @@ class _StagedUpload:
                 return_event(event, stream._ordinal)
 
 
-def download(source: int, nbytes: int, stream: Stream) -> np.ndarray[Any, Any]:
-    """The bytes at `source` once the work queued on `stream` has finished, aligned for any framework."""
+def download(source: int, nbytes: int, stream: Stream) -> tuple[Any, int]:
+    """Fetch bytes once the work queued on `stream` has finished. Returns a buffer, and where in it they start.
+
+    That is on a 64-byte boundary, as JAX needs.
+    """
     cuda, handle, ordinal = driver(), usable_handle(stream), stream._ordinal
     lease = pinned_pool._lease(nbytes, ordinal) if nbytes >= PINNED_DOWNLOAD_FROM else None
-    memory, ptr = aligned_bytes(nbytes) if lease is None else (np.asarray(lease)[:nbytes], lease.ptr)
+    memory: Any = np.empty(nbytes + 64, _BYTE) if lease is None else np.asarray(lease)
+    ptr = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    start = -ptr % 64
     try:
-        cuda.copy(ptr, source, nbytes, handle, ordinal)
+        cuda.copy(ptr + start, source, nbytes, handle, ordinal)
     finally:
         cuda.synchronize(handle, ordinal)
-    return memory
-
-
-def aligned_bytes(nbytes: int) -> tuple[np.ndarray[Any, Any], int]:
-    """Uninitialised host memory on a 64-byte boundary, as JAX needs, and its address."""
-    memory = np.empty(nbytes + 64, np.uint8)
-    ptr = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # type: ignore[arg-type]
-    skip = -ptr % 64
-    return memory[skip : skip + nbytes], ptr + skip
+    return memory, start

@@ -1,5 +1,6 @@
 """Makes the one copy that a plan calls for."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from unidev._backends.numpy import BACKEND as NUMPY
 from unidev._backends.numpy import aligned_copy, pointer_of
 from unidev._cuda.driver import driver
 from unidev._cuda.streams import HOST, Stream, order, usable_handle
-from unidev._cuda.transfers import download
+from unidev._cuda.transfers import SMALL_UPLOAD, download
 from unidev._dtypes import FLOAT32, DType
 from unidev._exchange.lending import existing_record, give_private, lend
 from unidev._exchange.plan import can_view
@@ -68,7 +69,8 @@ def copy_to(
         if target.ordinal is None:
             # NumPy copies at once, while JAX would read the source after the call has returned.
             return _give_host_copy(aligned_copy(host_values(native, origin, layout), dtype), target)
-        host = np.asarray(host_values(native, origin, layout), dtype, order="C")
+        is_small = math.prod(layout.shape) * dtype.itemsize <= SMALL_UPLOAD
+        host = np.array(host_values(native, origin, layout), dtype, order="C", copy=is_small or None)
         return give_private(with_room(target.backend.upload, host, pointer_of(host), target), target, target, stream)
     if target.ordinal is None:
         host = _download(native, origin, layout, record)
@@ -105,7 +107,7 @@ def _download(native: Any, origin: Place, layout: Layout, record: Record) -> Any
     if record._reads_freely is not stream:
         # The download has ended when it returns, so nothing need be held or ordered after it.
         record.begin_read(stream)
-    return np.ndarray(layout.shape, layout.dtype, download(layout.ptr, layout.nbytes, stream), 0, layout.strides)
+    return np.ndarray(layout.shape, layout.dtype, *download(layout.ptr, layout.nbytes, stream), layout.strides)
 
 
 def _copy_between_gpus(native: Any, origin: Place, layout: Layout, target: Place, dtype: DType, stream: Stream) -> Any:

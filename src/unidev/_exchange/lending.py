@@ -60,7 +60,11 @@ def lend_exported(
 def give_private(native: Any, origin: Place, target: Place, stream: Stream) -> Any:
     """Like `lend`, for a copy that nothing else refers to: it is the target's to write, whoever made it."""
     if origin is target:
-        return expose(native, origin, stream)
+        backend = origin.backend
+        if stream is HOST or backend.immutable or stream is not origin.current_stream():
+            return expose(native, origin, stream)
+        backend.attach(native, stream).expose(stream, stream)
+        return native
     layout, record, keeper = origin.backend.export(native, origin, stream)
     layout.readonly = False
     return lend_exported(layout, record, keeper, origin, target, stream, True)[0]

@@ -8,7 +8,7 @@ import numpy as np
 from unidev._backends.base import Place
 from unidev._backends.numpy import aligned_copy
 from unidev._cuda.release import release_finished
-from unidev._cuda.streams import Stream, resolve_stream
+from unidev._cuda.streams import HOST, Stream, resolve_stream
 from unidev._device import Device
 from unidev._dtypes import DType, kind_rank
 from unidev._errors import ExchangeError, warn
@@ -16,7 +16,10 @@ from unidev._exchange.copies import HOST_PLACE, copy_to, host_values, read_now, 
 from unidev._exchange.lending import existing_record, expose, give_private, lend_exported
 from unidev._exchange.plan import SHARE, Plan, plan, x64_remedy
 from unidev._memory.layout import Layout
+from unidev._memory.record import Record
 from unidev._observers import Kind, observers, report
+
+_NO_RECORD = Record(HOST)
 
 
 def hand_over(
@@ -47,9 +50,12 @@ def hand_over(
     backend = origin.backend
     if origin.sharded or (backend is target.backend and _stays_in_backend(native, origin, target)):
         return _within_backend(native, origin, target, dtype, copy, stream)
-    layout, record, keeper = backend.export(
-        native, origin, stream if origin.ordinal == target.ordinal else origin.current_stream()
-    )
+    if origin.ordinal == target.ordinal:
+        layout, record, keeper = backend.export(native, origin, stream)
+    elif origin is HOST_PLACE:  # NumPy memory is read at once, so an upload needs no record of it.
+        layout, record, keeper = backend.layout(native, origin), _NO_RECORD, None
+    else:
+        layout, record, keeper = backend.export(native, origin, origin.current_stream())
     decision = plan(layout, backend.name, target.abilities(), dtype, copy, record.write_borrows > 0)
     if decision is SHARE:
         if observers:
@@ -86,10 +92,16 @@ def _within_backend(
     if decision is SHARE:
         return expose(native, origin, stream)
     dtype = _dtype_of_copy(decision, outline, origin, target.device)
-    if origin is target or dtype != outline.dtype:
+    if origin is target or dtype != outline.dtype or _may_change_during_move(native, origin):
         native = snapshot(native, origin, dtype)
     result = native if origin is target else read_now(native, origin, lambda: backend.move(native, target))
     return give_private(result, target, target, stream)
+
+
+def _may_change_during_move(native: Any, origin: Place) -> bool:
+    """JAX moves an array on a stream that nothing can follow, so memory that it only shares is copied first."""
+    record = existing_record(native, origin) if origin.backend.immutable and origin.ordinal is not None else None
+    return record is not None and not record.immutable
 
 
 def _plan_within_backend(

@@ -27,7 +27,9 @@ _READ_ONLY, _COPIED = 1, 2
 _TENSOR = struct.Struct(
     "=QiiiBBHQQQ"
 )  # data, device type and id, ndim, dtype code, bits and lanes, shape, strides, offset
-_DEVICE_AND_DTYPE = struct.Struct("=iiiB")  # The part of a tensor that follows `data`, up to the dtype code.
+# The part of a tensor that follows `data`, up to the dtype code.
+_write_device_and_dtype = struct.Struct("=iiiB").pack_into
+_DEVICE_FIELD = 8 - ORIGIN
 _HEADER = struct.Struct("=IIQQQ")  # What precedes a versioned tensor: major, minor, context, deleter, flags.
 _WORD = struct.Struct("=Q")
 _INT64S = [struct.Struct(f"={count}q") for count in range(MAX_DIMENSIONS + 1)]
@@ -67,10 +69,17 @@ def is_capsule(obj: object) -> bool:
 
 def legacy_capsule(layout: Layout, keeper: object) -> Any:
     """A capsule from before DLPack 1.0, which cannot say read-only. It keeps `keeper` alive. Hot path."""
-    code, stand_in = _ENCODINGS[layout.dtype]
+    dtype, shape, ordinal = layout.dtype, layout.shape, layout.ordinal
+    code, stand_in = _ENCODINGS[dtype]
     capsule = carrier(layout, stand_in, keeper).__dlpack__()
-    if layout.ordinal is not None or stand_in is not layout.dtype:
-        _set_device_and_dtype(_capsule_pointer(capsule, _LEGACY) - ORIGIN, layout, code)
+    if ordinal is not None:
+        _write_device_and_dtype(
+            ADDRESS_SPACE, _capsule_pointer(capsule, _LEGACY) + _DEVICE_FIELD, CUDA, ordinal, len(shape), code
+        )
+    elif stand_in is not dtype:
+        _write_device_and_dtype(
+            ADDRESS_SPACE, _capsule_pointer(capsule, _LEGACY) + _DEVICE_FIELD, CPU, 0, len(shape), code
+        )
     return capsule
 
 
@@ -80,15 +89,9 @@ def versioned_capsule(layout: Layout, keeper: object, *, copied: bool) -> Any:
     capsule = carrier(layout, stand_in, keeper).__dlpack__(max_version=VERSION)
     at = _capsule_pointer(capsule, _VERSIONED) - ORIGIN
     _WORD.pack_into(ADDRESS_SPACE, at + _HEADER.size - _WORD.size, layout.readonly * _READ_ONLY | copied * _COPIED)
-    _set_device_and_dtype(at + _HEADER.size, layout, code)
+    device = (CPU, 0) if layout.ordinal is None else (CUDA, layout.ordinal)
+    _write_device_and_dtype(ADDRESS_SPACE, at + ORIGIN + _HEADER.size + _DEVICE_FIELD, *device, len(layout.shape), code)
     return capsule
-
-
-def _set_device_and_dtype(tensor: int, layout: Layout, code: int) -> None:
-    ordinal = layout.ordinal
-    _DEVICE_AND_DTYPE.pack_into(
-        ADDRESS_SPACE, tensor + 8, CPU if ordinal is None else CUDA, ordinal or 0, len(layout.shape), code
-    )
 
 
 def peek(capsule: Any, ndim: int, itemsize: int) -> tuple[int, tuple[int, ...] | None]:

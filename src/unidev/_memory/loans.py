@@ -63,7 +63,9 @@ class StreamLoan(Loan):
 
     def __del__(self, leaked: list[object] = leaked) -> None:
         try:
-            self.close()
+            stream, self._stream = self._stream, None  # A weak reference can still reach the loan and close it.
+            if stream is not None:
+                self.record.end_loan(stream, self._writable, self.keeper)
         except BaseException:  # A finalizer never raises: the driver may be gone, or the interpreter exiting.
             leaked.append(getattr(self, "keeper", None))
 

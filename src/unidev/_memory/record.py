@@ -9,8 +9,7 @@ from unidev._cuda.streams import HOST, Stream, is_capturing, is_idle, order
 
 # A record remembers this many reading or writing streams; past that, the newest takes over the oldest.
 _MOST_STREAMS = 16
-# A count of open loans that never comes down to zero.
-_FOR_GOOD = 2**62
+_NO_LOANS: dict[Stream, int] = {}
 
 # Guards every record. Finalizers never take it, and no framework is called under it.
 _lock = fork_safe_lock()
@@ -40,6 +39,8 @@ class Record:
     _ordered: tuple[Stream, ...] = ()
     # Whether native code may use the memory on `home` at any time.
     _exposed = False
+    # How many loans are open on each stream, as of the last `_settle`.
+    _lent = _lent_writable = _NO_LOANS
     _prune_at = 8
     write_borrows = 0
     # True for the memory of an immutable framework, which takes it back in the order of `home`.
@@ -50,10 +51,8 @@ class Record:
         # `home` for as long as no other stream has a part in the memory.
         self._only_user = home
         self.writers: tuple[Stream, ...] = () if home is None else (home,)
-        # How many loans are open on each stream, and those that have ended since the counts were last settled.
-        self._lent: dict[Stream, int] = {}
-        self._lent_writable: dict[Stream, int] = {}
-        self._ended: list[tuple[Stream, bool]] = []
+        # The loans that have begun (+1) and ended (-1) since then: the stream, whether writable, and which.
+        self._changes: list[tuple[Stream, bool, int]] = []
         self._guests: dict[int, Guest] = {}
         # Tells the owner, given its keeper, of a write that it cannot see.
         self.mark_written = mark_written
@@ -83,7 +82,7 @@ class Record:
             self._update_freedom()
 
     def end_read(self, stream: Stream, keeper: object) -> None:
-        self._end_operation(stream, keeper, self._lent_writable)
+        self._end_operation(stream, keeper, wrote=False)
 
     def begin_write(self, stream: Stream) -> None:
         """Order `stream` for an operation that writes. `end_write` follows the operation."""
@@ -99,14 +98,19 @@ class Record:
             self._update_freedom()
 
     def end_write(self, stream: Stream, keeper: object) -> None:
-        self._end_operation(stream, keeper, self._lent)
+        self._end_operation(stream, keeper, wrote=True)
 
-    def _end_operation(self, stream: Stream, keeper: object, conflicting: dict[Stream, int]) -> None:
+    def _end_operation(self, stream: Stream, keeper: object, wrote: bool) -> None:
         with _lock:
-            self._settle()
+            self.hold_back_loans(stream, wrote)
             if stream not in self._lent:  # Otherwise the end of that loan comes later, and holds the memory.
                 self.retire(stream, keeper)
-            for lent in conflicting:
+
+    def hold_back_loans(self, stream: Stream, wrote: bool) -> None:
+        """Make the native users of open loans follow the work on `stream`, where they could conflict with it."""
+        with _lock:
+            self._settle()
+            for lent in self._lent if wrote else self._lent_writable:
                 order(lent, stream)
 
     def lend_at_home(self, stream: Stream, seen: Stream | None) -> bool:
@@ -133,27 +137,26 @@ class Record:
                     self._note_writer(seen)
                 users = self._users() if writable else {*self.writers, *self._lent_writable}
             self._writes_freely = self._reads_freely = None
-            if entry is not None and all(map(is_idle, users)):
-                entry = HOST
-            else:
-                for user in users:
-                    order(entry or stream, user)
-            self._lent[stream] = self._lent.get(stream, 0) + 1
-            if writable:
-                self._lent_writable[stream] = self._lent_writable.get(stream, 0) + 1
-            return entry
+            follows = None if entry is None else HOST
+            for user in users:
+                if entry is None:
+                    if user is not stream:
+                        order(stream, user)
+                elif not is_idle(user):
+                    order(entry, user)
+                    follows = entry
+            self._changes.append((stream, writable, 1))
+            return follows
 
     def end_loan(self, stream: Stream, writable: bool, keeper: object) -> None:
         """Safe in a finalizer: it takes no lock, and leaves the counts for the next use to settle. Hot path."""
-        self._ended.append((stream, writable))
+        self._changes.append((stream, writable, -1))
         self.retire(stream, keeper)
 
     def expose(self, stream: Stream, seen: Stream | None) -> None:
         """Lend for good, to native code whose use has no end that unidev can see."""
         if not self.lend_at_home(stream, seen):
-            with _lock:
-                self.lend(stream, True, seen)
-                self._lent[stream] = self._lent_writable[stream] = _FOR_GOOD
+            self.lend(stream, True, seen)
 
     def retire(self, stream: Stream, keeper: object) -> None:
         """Keep the memory from being reused before the work queued on `stream` has finished."""
@@ -214,16 +217,20 @@ class Record:
         self._only_user = None
         if self._exposed and self.home is not None:
             self._exposed = False
-            self._lent[self.home] = self._lent_writable[self.home] = _FOR_GOOD
-        while self._ended:
-            stream, writable = self._ended[0]
-            if writable:
+            self._changes.append((self.home, True, 1))
+        changes = self._changes
+        if changes and self._lent is _NO_LOANS:
+            self._lent, self._lent_writable = {}, {}
+        while changes:
+            stream, writable, step = changes[0]
+            if step < 0 and writable:
                 self._note_writer(stream)
-                _count_down(self._lent_writable, stream)
-            else:
+            elif step < 0:
                 self.readers = _including(self.readers, stream)
-            _count_down(self._lent, stream)
-            del self._ended[0]
+            del changes[0]
+            _count(self._lent, stream, step)
+            if writable:
+                _count(self._lent_writable, stream, step)
 
     def _update_freedom(self) -> None:
         home = self.home
@@ -244,8 +251,7 @@ def _including(streams: tuple[Stream, ...], stream: Stream) -> tuple[Stream, ...
     return (*streams, stream)
 
 
-def _count_down(counts: dict[Stream, int], stream: Stream) -> None:
-    if counts[stream] == 1:
+def _count(counts: dict[Stream, int], stream: Stream, step: int) -> None:
+    counts[stream] = counts.get(stream, 0) + step
+    if not counts[stream]:
         del counts[stream]
-    else:
-        counts[stream] -= 1
