@@ -10,7 +10,7 @@ import numpy as np
 from unidev import _functions as xp
 from unidev._array.array import UniArray
 from unidev._array.handover import asarray
-from unidev._array.operands import is_scalar
+from unidev._array.operands import is_operand, is_scalar
 from unidev._functions._common import as_integers
 from unidev._integrations.numpy_arguments import (
     arrays,
@@ -29,7 +29,11 @@ implements(np.ndim)(lambda a: a.ndim)
 implements(np.size)(lambda a, axis=None: a.size if axis is None else math.prod(a.shape[at] for at in as_integers(axis)))
 implements(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
 implements(np.isrealobj)(lambda x: x.dtype.kind != "c")
-implements(np.result_type)(lambda *items: np.result_type(*(x.dtype if type(x) is UniArray else x for x in items)))
+implements(np.result_type)(lambda *items: np.result_type(*map(_dtype_if_array, items)))
+
+
+def _dtype_if_array(item: Any) -> Any:
+    return asarray(item).dtype if is_operand(item) and not is_scalar(item) else item
 
 
 # Making arrays

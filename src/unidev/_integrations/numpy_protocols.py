@@ -63,7 +63,8 @@ CREATORS: dict[Callable[..., Any], Callable[..., UniArray]] = {
 
 def array_ufunc(self: UniArray, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     outs = kwargs.get("out", (None,))
-    if not all(item is None or isinstance(item, list | tuple) or is_operand(item) for item in (*inputs, *outs)):
+    given = (*inputs, *(out for out in outs if out is not None))
+    if not all(isinstance(item, list | tuple) or is_operand(item) for item in given):
         return NotImplemented
     inputs = tuple(operands(self, *inputs)[1:])
     operator = NUMPY.operator_of(ufunc, inputs, kwargs) if method == "__call__" else None
