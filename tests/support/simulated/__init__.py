@@ -21,9 +21,11 @@ import unidev as ud
 from tests.support.simulated.driver import SimulatedDriver
 from tests.support.simulated.immutable import ImmutableFramework
 from tests.support.simulated.mutable import CuPyArray, MutableFramework, TorchArray
+from unidev._backends import jax as jax_backend
 from unidev._backends import jax_shares, registry
 from unidev._backends.indexing import indexing_of
-from unidev._cuda import driver, events, release, streams
+from unidev._cuda import driver, events, release, streams, transfers
+from unidev._exchange import copies
 from unidev._memory.loans import StreamLoan
 from unidev._namespace import _namespaces
 
@@ -105,6 +107,15 @@ def simulation(public_routes=False):
         finally:
             for loan in list(sim.loans):
                 loan._stream = None  # Nor may a simulated loan end on the real one.
+
+
+def treat_transfers_as_large(patch, threads=1):
+    """Send arrays of a few elements the way of those with many megabytes: in chunks, through pinned memory."""
+    for module in (transfers, copies, jax_backend):
+        for name in vars(module).keys() & {"SMALL_UPLOAD", "STAGED_UPLOAD_FROM", "PINNED_DOWNLOAD_FROM"}:
+            patch.setattr(module, name, 0)
+    patch.setattr(transfers, "CHUNK", 8)
+    patch.setattr(transfers, "_MOST_THREADS", threads)
 
 
 def _track_loans(patch, loans):

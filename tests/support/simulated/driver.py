@@ -10,6 +10,7 @@ import functools
 import threading
 
 from tests.support.simulated.memory import Memory
+from unidev._cuda.driver import EVERY_STREAM
 from unidev._cuda.streams import LEGACY, PER_THREAD
 from unidev._errors import CudaError
 
@@ -73,6 +74,8 @@ class SimulatedDriver:
         self.finished, self.seen = Clock(), Clock()
         self.memory = Memory(self)
         self._legacy = [self._add("legacy", LEGACY, ordinal, (LEGACY, ordinal)) for ordinal in range(GPUS)]
+        # Waits by `EVERY_STREAM`, which all later work on that GPU follows.
+        self._every = [self._add("every stream", EVERY_STREAM, at, (EVERY_STREAM, at)) for at in range(GPUS)]
         self._pinned = {}
         self._in_flight = []
         self._thread = threading.local()
@@ -129,11 +132,12 @@ class SimulatedDriver:
         with self.lock:
             clock, legacy = Clock(stream.clock), self._legacy[stream.device_id]
             clock.join(self.seen)
+            clock.join(self._every[stream.device_id].clock)
             if stream.blocking:
                 clock.join(legacy.clock)
             elif stream is legacy:
-                for other in tuple(self.streams.values()):
-                    if other.blocking and other.device_id == stream.device_id:
+                for other in self._streams_beside(stream):
+                    if other.blocking:
                         clock.join(other.clock)
             return clock
 
@@ -166,7 +170,7 @@ class SimulatedDriver:
         if event.ordinal != ordinal:
             self.faults.append(f"an event of GPU {event.ordinal} is recorded on {stream}")
         event.captured = stream.capturing
-        event.clock = Clock() if stream.capturing else Clock(self.step(stream))
+        event.clock = Clock() if stream.capturing else self._queued_on(stream)
 
     @counted
     def wait(self, event, handle, ordinal):
@@ -188,7 +192,8 @@ class SimulatedDriver:
         stream = self.stream(handle, ordinal)
         if stream.capturing:
             self.faults.append(f"{stream} is queried during its capture, which breaks it")
-        return self._query(stream.clock)
+        # As measured: the legacy stream answers for the per-thread ones too, but not the other way round.
+        return handle != EVERY_STREAM and self._query(stream.clock if stream.blocking else self.peek(stream))
 
     @counted
     def synchronize_event(self, event):
@@ -196,7 +201,7 @@ class SimulatedDriver:
 
     @counted
     def synchronize(self, handle, ordinal):
-        self.block_until(self.step(self.stream(handle, ordinal)))
+        self.block_until(self._queued_on(self.stream(handle, ordinal)))
 
     @counted
     def is_capturing(self, handle, ordinal):
@@ -248,6 +253,19 @@ class SimulatedDriver:
     def _add(self, name, handle, ordinal, key, blocking=False):
         stream = self.streams[key] = SimulatedStream(name, handle, ordinal, blocking)
         return stream
+
+    def _streams_beside(self, stream):
+        return [other for other in tuple(self.streams.values()) if other.device_id == stream.device_id]
+
+    def _queued_on(self, stream):
+        if stream.handle != EVERY_STREAM:
+            return Clock(self.step(stream))
+        clock = Clock()
+        for other in self._streams_beside(stream):
+            if other.capturing:
+                self.faults.append(f"all streams are waited for during the capture of {other}, which breaks it")
+            clock.join(other.clock)
+        return clock
 
     def _is_pinned(self, ptr):
         return any(start <= ptr < start + nbytes for start, nbytes in self._pinned.items())

@@ -40,6 +40,8 @@ class Buffer:
     def __init__(self, owner, definition):
         self.owner, self.definition = owner, definition
         self.exports = weakref.WeakSet()
+        # JAX's own transfers from it, which a donation waits for.
+        self.transfers = Clock()
 
 
 class Export:
@@ -192,6 +194,7 @@ class ImmutableFramework(real.JaxBackend):
         elif arrays[0].buffer.exports:
             raise RuntimeError("Donation requested for buffer with external reference")
         else:
+            after.join(arrays[0].buffer.transfers)
             owner, arrays[0].buffer.owner = arrays[0].buffer.owner, None
         return self._defined(values, owner, gpu, gpu.compute, arrays, after)
 
@@ -203,6 +206,8 @@ class ImmutableFramework(real.JaxBackend):
             after.join(array.alive().definition)
         owner = self.driver.memory.allocate(as_values(source).nbytes, gpu.compute)
         result = self._defined(as_values(source), owner, gpu, gpu.transfers, sources, after)
+        for array in sources:
+            array.buffer.transfers.join(result.buffer.definition)
         for end in (owner, *(array.buffer.owner for array in sources)):
             self.driver.memory.keep_until_run(end, result.buffer.definition)
         return result

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unidev._cuda.transfers import aligned_bytes
-
 _GRAIN = 64
 
 
@@ -27,7 +25,9 @@ class Block:
     """Host memory that stands for a GPU's. It outlives its allocations, so a late access is no crash."""
 
     def __init__(self, nbytes, ordinal):
-        self.bytes, self.ptr = aligned_bytes(nbytes)
+        memory = np.empty(nbytes + _GRAIN, np.uint8)
+        self.bytes = memory[-memory.ctypes.data % _GRAIN :][:nbytes]
+        self.ptr = self.bytes.ctypes.data
         self.ordinal = ordinal
         self.in_use = False
         self.accesses = []
@@ -39,9 +39,10 @@ class Allocation:
     def __init__(self, memory, block, stream):
         self.memory, self.block, self.stream = memory, block, stream
         self.ptr = block.ptr
+        self.other_streams = []
 
     def __del__(self):
-        self.memory.free(self.block, self.stream)
+        self.memory.free(self.block, self.stream, self.other_streams)
 
 
 class Memory:
@@ -72,10 +73,12 @@ class Memory:
             self.nbytes_in_use += nbytes
             return Allocation(self, block, stream)
 
-    def free(self, block, stream):
+    def free(self, block, stream, other_streams):
         """The next owner may write at once, so all that touched the block must come before the stream's next step."""
         driver = self._driver
         with driver.lock:
+            for other in other_streams:
+                driver.step(stream, other.clock)
             if not stream.capturing:
                 clock = driver.peek(stream)
                 for access in block.accesses:
@@ -106,6 +109,10 @@ class Memory:
                     if low < high:
                         self._check(Access(stream, step, low, high, is_write, what), clock)
         return True
+
+    def record_stream(self, allocation, stream):
+        """As torch's: once freed, the block is not reused before the work then queued on `stream`."""
+        allocation.other_streams.append(stream)
 
     def keep_until_run(self, owner, clock):
         """Hold `owner` as a framework does for its own transfers, until `release_kept` finds that they have run."""

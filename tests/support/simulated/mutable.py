@@ -24,6 +24,8 @@ class Storage:
 
 
 class MutableArray(SimulatedArray):
+    requires_grad = False
+
     def __init__(self, framework, values, ordinal, storage, is_view=False):
         super().__init__(framework, values, ordinal)
         self.storage, self.is_view = storage, is_view
@@ -170,6 +172,12 @@ class MutableFramework(Backend):
 
     def admit(self, native):
         return native, self.place("cuda", native.ordinal)
+
+    def is_traced(self, native):
+        return native.requires_grad
+
+    def pin_to_stream(self, native, stream):
+        self.driver.memory.record_stream(native.storage.owner, self.driver.stream(stream.handle, native.ordinal))
 
     def layout(self, native, place):
         return native.described()
