@@ -1,5 +1,6 @@
 """The pool of pinned host memory. Pinning is slower than one transfer, so it pays only when blocks are reused."""
 
+import contextlib
 import mmap
 import operator
 from collections import deque
@@ -9,10 +10,13 @@ import numpy as np
 
 from unidev._cuda.driver import driver
 from unidev._cuda.forks import fork_safe_lock
-from unidev._cuda.release import leaked
 from unidev._errors import CudaError
 
 DEFAULT_LIMIT = 2 * 2**30
+
+# Every block that may be pinned. Were an interrupt to free one, the GPU would go on using its old pages for whatever
+# array took its address next.
+_pinned: set["Block"] = set()
 
 
 class Block:
@@ -25,19 +29,31 @@ class Block:
         self.ptr: int = self.memory.ctypes.data + -self.memory.ctypes.data % mmap.PAGESIZE
         self.nbytes = nbytes
         self.ordinal = ordinal
-        driver().pin(self.ptr, nbytes, ordinal)
+        _pinned.add(self)
+        try:
+            driver().pin(self.ptr, nbytes, ordinal)
+        except CudaError:
+            _pinned.remove(self)
+            raise
+
+    def unpin(self) -> None:
+        with contextlib.suppress(CudaError):  # It is then kept for good.
+            driver().unpin(self.ptr, self.ordinal)
+            _pinned.remove(self)
 
 
 class Lease:
     """The use of a block, which goes back to the pool with the last reference to this."""
 
-    __slots__ = ("_block", "_returned", "ptr")
+    # An interrupt can come before `__init__` has run.
+    _returned: deque[Block] | None = None
 
     def __init__(self, block: Block, returned: deque[Block]) -> None:
         self._block, self._returned, self.ptr = block, returned, block.ptr
 
     def __del__(self) -> None:
-        self._returned.append(self._block)
+        if self._returned is not None:
+            self._returned.append(self._block)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -82,10 +98,7 @@ class PinnedPool:
             while self._nbytes > nbytes and self._idle:
                 block = self._idle.popleft()
                 self._nbytes -= block.nbytes
-                try:
-                    driver().unpin(block.ptr, block.ordinal)
-                except CudaError:
-                    leaked.append(block)
+                block.unpin()
 
     def _lease(self, nbytes: int, ordinal: int) -> Lease | None:
         """A block of at least `nbytes`, or None if none can be had."""
