@@ -27,6 +27,8 @@ _spin = cupy.RawKernel(
     """,
     "spin",
 )
+# torch knows a foreign stream only by its handle, which must therefore stay valid.
+_streams = []
 
 
 class Lane:
@@ -38,6 +40,7 @@ class Lane:
             self.stream = cupy.cuda.Stream.from_external(xla_stream())
         else:
             self.stream = cupy.cuda.Stream(non_blocking=True)
+            _streams.append(self.stream)
 
     def current(self):
         """A scope in which this is the framework's current stream."""

@@ -118,6 +118,8 @@ class Backend(ABC):
     namespace_name: str
     # Whether its arrays never change. It orders their exports itself, and they need no record until exported.
     immutable = False
+    # What the names of its own ufuncs start with.
+    ufunc_prefix = ""
 
     def __init__(self) -> None:
         self._places: dict[tuple[str, int], Place] = {}
@@ -302,7 +304,8 @@ class Backend(ABC):
 
     def operator_of(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, bool] | None:
         """If this call of one of its functions is an operator at work: the standard's name, and whether in place."""
-        name = _UFUNC_OPERATORS.get(getattr(function, "__name__", ""))
+        label, prefix = getattr(function, "__name__", ""), self.ufunc_prefix
+        name = _UFUNC_OPERATORS.get(label.removeprefix(prefix)) if label.startswith(prefix) else None
         out = args[2:] or kwargs.get("out", ())
         out = out if isinstance(out, tuple) else (out,)
         if name is None or len(args) < 2 or kwargs.keys() - {"out", "axes"} or (out and out[0] is not args[0]):

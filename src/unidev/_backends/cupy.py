@@ -42,6 +42,7 @@ class CuPyBackend(Backend):
     name = "cupy"
     array_type = cupy.ndarray
     namespace_name = "array_api_compat.cupy"
+    ufunc_prefix = "cupy_"
 
     @functools.cached_property
     def _gpus(self) -> int:

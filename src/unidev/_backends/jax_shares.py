@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from unidev._backends.base import Holder, Place
+from unidev._cuda.forks import in_child
 from unidev._memory.layout import Layout
 from unidev._memory.loans import Loan
 from unidev._memory.record import Record
@@ -51,7 +52,7 @@ class Share(weakref.ref[Loan]):
 
     def _revoke(self, with_lost_aliases: bool = True) -> None:
         """Delete the array, and order what follows after JAX's pending reads."""
-        if self.place.ordinal is None and self() is not None:
+        if self.place.ordinal is None and self() is not None and not _threads_lost:
             _drain(self.place.native_device)
         loan, array = self(), None if self.array is None else self.array()
         if loan is None:
@@ -77,6 +78,18 @@ class Share(weakref.ref[Loan]):
 
 # The newest share of mutable memory at each address, by which its aliases are recognised.
 _newest: dict[int, Share] = {}
+
+
+# True in a child that was forked while JAX shared memory. JAX's pending work never runs there.
+_threads_lost = False
+
+
+def _note_fork() -> None:
+    global _threads_lost
+    _threads_lost = _threads_lost or bool(_newest)
+
+
+in_child(_note_fork)
 
 
 def _forget(share: Share, newest: dict[int, Share] = _newest) -> None:

@@ -51,8 +51,10 @@ def release_finished(wait: bool = False) -> None:
                 if stream not in _waiting and cuda.is_done(_arrivals[0][1]):
                     return_event(_arrivals.popleft()[1], stream._ordinal)
                 else:
-                    _waiting.setdefault(stream, deque()).append(_arrivals[0])
-                    _arrivals.popleft()
+                    queue, hold = _waiting.setdefault(stream, deque()), _arrivals[0]
+                    del _arrivals[0]  # Not a call, so no interrupt finds the hold in neither queue or in both.
+                    queue.append(hold)
+                    del hold
             if _waiting:
                 _release_waiting(cuda, wait)
         except CudaError:

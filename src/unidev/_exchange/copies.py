@@ -10,6 +10,7 @@ from unidev._backends.base import Place
 from unidev._backends.numpy import BACKEND as NUMPY
 from unidev._backends.numpy import aligned_copy, pointer_of
 from unidev._cuda.driver import driver
+from unidev._cuda.release import hold_until_done
 from unidev._cuda.streams import HOST, Stream, order, usable_handle
 from unidev._cuda.transfers import SMALL_UPLOAD, download
 from unidev._dtypes import FLOAT32, DType
@@ -125,7 +126,9 @@ def _copy_between_gpus(native: Any, origin: Place, layout: Layout, target: Place
             origin,
             lambda: driver().copy(destination, layout.ptr, layout.nbytes, usable_handle(sender), sender._ordinal),
         )
-    finally:
         order(receiver, sender)
+    except BaseException:
+        hold_until_done(result, sender)
+        raise
     result = target.backend.seal(result)
     return give_private(result if wire == dtype else snapshot(result, target, dtype), target, target, stream)

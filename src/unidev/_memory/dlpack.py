@@ -109,11 +109,14 @@ def peek(capsule: Any, ndim: int, itemsize: int) -> tuple[int, tuple[int, ...] |
 class ConsumedTensor:
     """Owns what a capsule held, and calls the producer's deleter when it goes."""
 
-    __slots__ = ("__weakref__", "_address", "_deleter")
+    _deleter: Any = None
 
-    def __init__(self, address: int, deleter: int) -> None:
-        self._address = address
-        self._deleter = _Deleter(deleter) if deleter else None
+    def take(self, capsule: Any, name: bytes, address: int, deleter: int) -> None:
+        self._address, free = address, _Deleter(deleter) if deleter else None
+        try:
+            _rename_capsule(capsule, _USED[name])
+        finally:  # An interrupt comes only after the call, when the capsule no longer frees the tensor.
+            self._deleter = free
 
     def __del__(self) -> None:
         if self._deleter is not None:
@@ -151,8 +154,9 @@ def consume(capsule: Any) -> tuple[Layout, ConsumedTensor]:
     else:
         (deleter,) = _WORD.unpack_from(ADDRESS_SPACE, address + _TENSOR.size + _WORD.size - ORIGIN)
         layout = _read_tensor(address, readonly=False)
-    _rename_capsule(capsule, _USED[name])
-    return layout, ConsumedTensor(address, deleter)
+    tensor = ConsumedTensor()
+    tensor.take(capsule, name, address, deleter)
+    return layout, tensor
 
 
 def _read_tensor(address: int, readonly: bool) -> Layout:

@@ -59,7 +59,11 @@ class StreamLoan(Loan):
     def close(self) -> None:
         stream, self._stream = self._stream, None
         if stream is not None:
-            self.record.end_loan(stream, self._writable, self.keeper)
+            try:
+                self.record.end_loan(stream, self._writable, self.keeper)
+            except BaseException:
+                leaked.append(self.keeper)
+                raise
 
     def __del__(self, leaked: list[object] = leaked) -> None:
         try:

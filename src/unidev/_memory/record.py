@@ -221,16 +221,21 @@ class Record:
         changes = self._changes
         if changes and self._lent is _NO_LOANS:
             self._lent, self._lent_writable = {}, {}
+        lent, lent_writable = self._lent, self._lent_writable
         while changes:
             stream, writable, step = changes[0]
             if step < 0 and writable:
                 self._note_writer(stream)
             elif step < 0:
                 self.readers = _including(self.readers, stream)
+            count, writable_count = lent.get(stream, 0) + step, lent_writable.get(stream, 0) + step * writable
+            # There is no call from here on, so an interrupt finds the change either made in full or still to make.
+            lent[stream], lent_writable[stream] = count, writable_count
+            if not count:
+                del lent[stream]
+            if not writable_count:
+                del lent_writable[stream]
             del changes[0]
-            _count(self._lent, stream, step)
-            if writable:
-                _count(self._lent_writable, stream, step)
 
     def _update_freedom(self) -> None:
         home = self.home
@@ -249,9 +254,3 @@ def _including(streams: tuple[Stream, ...], stream: Stream) -> tuple[Stream, ...
         order(stream, streams[0])
         streams = streams[1:]
     return (*streams, stream)
-
-
-def _count(counts: dict[Stream, int], stream: Stream, step: int) -> None:
-    counts[stream] = counts.get(stream, 0) + step
-    if not counts[stream]:
-        del counts[stream]
