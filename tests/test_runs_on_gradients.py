@@ -120,6 +120,15 @@ def test_without_a_vjp_a_gradient_raises(gradients):
     assert_same(gradients(stopped, X)[0], 2 * X)
 
 
+def test_a_torch_body_that_autograd_cannot_follow_raises():
+    @ud.runs_on("torch", returns=like)
+    def opaque(x):
+        return torch.from_numpy(2 * x.detach().numpy())
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"opaque failed.*vjp="):
+        _by_jitted_jax(lambda x: opaque(x).sum(), X)
+
+
 def test_integer_results_need_no_vjp(gradients):
     order = ud.runs_on("numpy", returns=lambda x: SimpleNamespace(shape=x.shape, dtype="int32"))
     ranks = order(lambda x: x.argsort().astype(np.int32))

@@ -123,6 +123,11 @@ class TorchBridging(Bridging):
         variables = [tensor.detach().requires_grad_() for tensor in compress(inputs, wanted)]
         with torch.enable_grad():
             outputs = function(substitute(inputs, wanted, variables))
+        if not any(output.requires_grad for output in outputs):
+            raise TypeError(
+                "autograd sees no path from the arguments to any result of the body, as after detach() or a "
+                "custom kernel, so the gradient would be zeros; give runs_on a vjp="
+            )
 
         def pull_back(cotangents: Sequence[Any]) -> list[Any]:
             pairs = zip(outputs, _conjugates(cotangents), strict=True)

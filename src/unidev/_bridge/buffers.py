@@ -119,7 +119,7 @@ def _fetch(layout: Layout, stream: Stream) -> np.ndarray[Any, Any]:
         return host_view(layout, None)
     if observers:
         report("transfer", layout.nbytes, "an argument leaves the GPU of the computation, where the body cannot work")
-    return np.ndarray(layout.shape, layout.dtype, download(layout.ptr, layout.nbytes, stream))
+    return np.ndarray(layout.shape, layout.dtype, *download(layout.ptr, layout.nbytes, stream))
 
 
 def _store(array: np.ndarray[Any, Any], layout: Layout, stream: Stream) -> None:
