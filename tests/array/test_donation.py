@@ -120,6 +120,16 @@ def test_a_view_survives_the_donation_of_its_value(place):
     check(view, GRID[1:], place)
 
 
+@pytest.mark.gpu
+def test_positions_may_need_64_bits(place):
+    if place == "jax:cpu":
+        pytest.skip("it takes 4 GiB")
+    x = ud.zeros((3, 2**30), dtype="int8", device=place)
+    x[0, 0] = 1
+    ud.reshape(x, (-1,))[2**31 + 5 : 2**31 + 7] = 7
+    check(x[2, 4:8], np.int8([0, 7, 7, 0]), place)
+
+
 def test_an_array_made_with_x64_keeps_its_width(place):
     with jax.enable_x64(True):
         x = wrapped([1, 2], place, np.int64)

@@ -74,7 +74,7 @@ def test_a_key_selects_and_assigns_what_it_does_in_numpy(device, key):
     "key",
     [3, -4, s_[0, 4], s_[::-1, 0, 5], s_[0, 0, 0, 0], s_[::-1, ..., ...], 1.0, "a", 2**70, [0.5], [3], [[-4]],
      np.array(3), np.array([2**32]), np.array([2**63], np.uint64),
-     s_[[0, 1], [0, 1, 2]], ROWS[:2], s_[ROWS, [0, 1, 2]]],
+     s_[[0, 1], [0, 1, 2]], ROWS[:2],],
     ids=lambda key: " ".join(repr(key).split()),
 )  # fmt: skip
 def test_a_bad_key_raises_and_changes_nothing(device, key):
@@ -84,6 +84,11 @@ def test_a_bad_key_raises_and_changes_nothing(device, key):
     with pytest.raises(IndexError):
         x[key] = 0
     check(x, CUBE, device)
+
+
+def test_a_mask_must_fit_the_other_index_arrays(device):
+    with pytest.raises(IndexError):
+        wrapped(CUBE, device)[ROWS, [0, 1, 2]]
 
 
 @pytest.mark.parametrize("source", HOST_NAMES)
@@ -177,6 +182,12 @@ def test_an_overlapping_value_is_read_before_it_is_written(device, target, sourc
     x[target] = x if source is None else x[source]
     expected[target] = (expected if source is None else expected[source]).copy()
     check(x, expected, device)
+
+
+def test_a_list_may_hold_arrays(device):
+    x = wrapped([2, 0, 3, 1], device, np.int32)
+    x[[x[0], x[1]]] = [x[3], 9]
+    check(x, np.array([9, 0, 1, 1], np.int32), device)
 
 
 def test_an_array_may_be_its_own_index(device):

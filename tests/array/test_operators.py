@@ -3,11 +3,13 @@
 import itertools
 import operator
 
+import jax
 import numpy as np
 import pytest
+import torch
 
 import unidev as ud
-from tests.support.arrays import assert_same, backend_of, make, pointer
+from tests.support.arrays import assert_same, backend_of, make, param, pointer
 from tests.support.wrapped import GPU_AND_HOST, PAIRS, check, wrapped
 
 RANKS = ["torch", "cupy", "jax", "numpy"]
@@ -50,7 +52,7 @@ def test_a_mutable_native_array_on_the_left_is_changed_and_never_rebound(first, 
     function, (left, right) = getattr(operator, f"__i{name}__"), operands_for(name)
     native = make(left, first)
     address, result = pointer(native), function(native, wrapped(right, second))
-    if "jax" in first or ("torch" in first and name == "matmul"):  # These have no such operator of their own.
+    if "jax" in first or (first != "numpy" and name == "matmul"):  # These have no such operator of their own.
         assert_same(native, left)
         check(result, function(left.copy(), right), winner(first, second))
     else:
@@ -66,6 +68,25 @@ def test_host_and_gpu_operands_do_not_mix(gpu, host):
             for function in (operator.add, operator.isub, operator.lt):
                 with pytest.raises(ValueError, match="to_device"):
                     function(make_left(LEFT, first), make_right(RIGHT, second))
+
+
+@pytest.mark.parametrize("place", [param("torch:cpu"), param("torch:cuda:0"), param("cupy:cuda:0")])
+def test_a_native_in_place_operator_ends_a_share_with_jax(place):
+    native = make(LEFT, place)
+    shared = ud.asarray(native, device="jax")
+    assert shared.ptr == pointer(native)
+    native -= wrapped(RIGHT, place)
+    assert_same(shared.native, LEFT)
+    assert_same(native, LEFT - RIGHT)
+
+
+def test_a_native_function_fills_out_by_assignment():
+    original = make(LEFT, "jax:cpu")
+    x = ud.asarray(original)
+    view = x[::-1]
+    assert torch.neg(wrapped(RIGHT, "numpy"), out=view) is view
+    check(x, -RIGHT[::-1], "jax:cpu")
+    assert_same(original, LEFT)
 
 
 def test_scalars_mix_with_any_device_and_keep_the_dtype(device):
@@ -135,8 +156,6 @@ def test_the_repr_shows_values_dtype_and_device(device):
 
 
 def test_the_repr_copes_with_gradients_tracers_and_deleted_arrays():
-    import jax
-
     assert repr(ud.asarray(make([1.5], "torch:cpu").requires_grad_())).startswith("UniArray([1.5], dtype=float64")
     shown = []
     jax.jit(lambda x: shown.append(repr(x)))(wrapped(LEFT, "jax:cpu"))

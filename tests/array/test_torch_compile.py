@@ -97,6 +97,12 @@ def test_shapes_may_be_dynamic(place):
         assert_same(result.native, values[1:] * len(values) + values[::-1][1:])
 
 
+def test_python_numbers_may_change_between_calls(place):
+    function = compiled(lambda x, at, factor: x[at, at:] * factor)
+    for at, factor in ((0, 0.5), (1, 1.5), (2, 2.5), (1, 3.5)):
+        assert_same(function(ud.asarray(make(VALUES, place)), at, factor).native, VALUES[at, at:] * factor)
+
+
 def test_a_result_is_an_ordinary_array(place):
     x = ud.asarray(make(VALUES, place))
     backwards = compiled(lambda x: x[::-1])(x)

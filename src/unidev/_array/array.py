@@ -11,7 +11,7 @@ from unidev._array.state import Shared, State
 from unidev._array.storage import Storage
 from unidev._backends.base import Place
 from unidev._cuda.release import release_finished
-from unidev._cuda.streams import Stream
+from unidev._cuda.streams import HOST, Stream
 from unidev._device import Device
 from unidev._dtypes import DType
 from unidev._exchange.lending import existing_record
@@ -31,7 +31,7 @@ def _operator(name: str) -> _Operator:
         """Hot path: the first branch is `dispatch.binary`'s, repeated here to save a call."""
         if type(other) is UniArray:
             place, state, other_state = self._place, self._state, other._state
-            stream = place.current_stream()
+            stream = HOST if place.ordinal is None else place.current_stream()
             if (
                 other._place is place
                 and (state is stream or state._reads_freely is stream)
@@ -53,6 +53,17 @@ def _operator(name: str) -> _Operator:
         return dispatch.binary(name, self, other)
 
     OPERATOR_NAMES[operator] = name
+    return operator
+
+
+def _comparison(name: str) -> _Operator:
+    """With no hot path of its own, which would need a stand-in: torch 2.11 cannot compile a comparison that has one."""
+
+    def operator(self: "UniArray", other: Any, /) -> "UniArray":
+        if type(other) is UniArray or type(other) in operands.PYTHON_SCALARS or operands.is_operand(other):
+            return dispatch.binary(name, self, other)
+        return NotImplemented  # type: ignore[no-any-return]
+
     return operator
 
 
@@ -321,12 +332,12 @@ class UniArray(NumPyMethods, Storage):
     __xor__, __rxor__, __ixor__ = _all_forms("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _all_forms("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _all_forms("bitwise_right_shift")
-    __eq__ = _operator("equal")  # type: ignore[assignment]
-    __ne__ = _operator("not_equal")  # type: ignore[assignment]
-    __lt__ = _operator("less")
-    __le__ = _operator("less_equal")
-    __gt__ = _operator("greater")
-    __ge__ = _operator("greater_equal")
+    __eq__ = _comparison("equal")  # type: ignore[assignment]
+    __ne__ = _comparison("not_equal")  # type: ignore[assignment]
+    __lt__ = _comparison("less")
+    __le__ = _comparison("less_equal")
+    __gt__ = _comparison("greater")
+    __ge__ = _comparison("greater_equal")
     __hash__ = None  # type: ignore[assignment]
 
 

@@ -19,7 +19,7 @@ from unidev._array.wrapping import current_native, follow_share, public_native, 
 from unidev._backends.base import Place
 from unidev._backends.indexing import indexing_of
 from unidev._cuda.release import release_finished
-from unidev._cuda.streams import Stream, order
+from unidev._cuda.streams import HOST, Stream, order
 from unidev._errors import ReadOnlyError
 from unidev._exchange.copies import snapshot
 from unidev._exchange.lending import existing_record
@@ -35,7 +35,7 @@ def unary(name: str, x: Any, default: Place | None = None) -> UniArray:
     """The standard's function `name` of one array. Its result must be new memory. Hot path."""
     if type(x) is UniArray:
         place, state = x._place, x._state
-        stream = place.current_stream()
+        stream = HOST if place.ordinal is None else place.current_stream()
         if state is stream or state._reads_freely is stream:
             try:
                 native = place.ops[name](x._native)
@@ -55,7 +55,7 @@ def binary(name: str, x1: Any, x2: Any, default: Place | None = None) -> UniArra
     """The standard's function `name` of two arrays or scalars. Its result must be new memory. Hot path."""
     if type(x1) is UniArray:
         place, state = x1._place, x1._state
-        stream = place.current_stream()
+        stream = HOST if place.ordinal is None else place.current_stream()
         if state is stream or state._reads_freely is stream:
             cls = type(x2)
             if cls is UniArray:
@@ -112,6 +112,8 @@ def run(
             natives.append(public_native(operand) if views else operand._native)
         elif operand is None or type(operand) in PYTHON_SCALARS:
             natives.append(operand)
+        elif type(operand) is Ready:
+            natives.append(operand.native)
         else:
             break
     else:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from unidev._array import dispatch, keys, views
+from unidev._array import dispatch, keys, sequences, views
 from unidev._array.array import UniArray
 from unidev._array.operands import Ready, cast_beside, is_scalar, require_together, wrap_operand
 from unidev._array.state import Derived
@@ -12,6 +12,7 @@ from unidev._array.wrapping import public_native, wrap_private
 from unidev._backends.base import Place
 from unidev._backends.indexing import indexing_of
 from unidev._backends.keys import Key, Span
+from unidev._backends.registry import backend_of_type
 from unidev._backends.windows import Window
 from unidev._dtypes import DType, kind_rank
 from unidev._errors import ExchangeError
@@ -182,22 +183,23 @@ def _fitted(value: Any, array: UniArray, shape: tuple[Any, ...]) -> Any:
         return value
     if is_scalar(value):
         return _scalar_for(value, dtype, place)
-    if isinstance(value, (list, tuple, range)):
+    if isinstance(value, (list, tuple)) and keys.holds_arrays(value):
+        value = sequences.from_python(value, None, None, None)
+    elif isinstance(value, (list, tuple, range)):
         values = np.array(value, dtype, order="C")
         return keys.from_host(values.reshape(values.shape[_spare_axes(values.shape, shape) :]), place)
+    given = value
     if type(value) is not UniArray:
         if not is_array(value):
             raise TypeError(f"an array takes numbers, lists of them and arrays, not {type(value).__name__}")
-        bare, value = value, wrap_operand(value)
-    else:
-        bare = None
+        value = wrap_operand(value)
     if kind_rank(value.dtype) == 3:
         _require_complex(dtype)
     require_together((array, value))
     spare = _spare_axes(value.shape, shape)
     fitted = cast_beside(value[(*(0,) * spare, ...)] if spare else value, place, dtype)
     # A bare operand is ordered more strongly, since its owner goes on with it natively.
-    return bare if bare is not None and fitted is value else fitted
+    return given if fitted is value and backend_of_type[type(given)] else fitted
 
 
 def _scalar_for(scalar: Any, dtype: DType, place: Place) -> Ready:

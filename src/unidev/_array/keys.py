@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from unidev._array import sequences
 from unidev._array.array import UniArray
-from unidev._array.operands import Ready, cast_beside, require_together, wrap_operand
+from unidev._array.operands import Ready, cast_beside, is_operand, require_together, wrap_operand
 from unidev._array.wrapping import current_native, public_native
 from unidev._backends.base import Place
 from unidev._backends.indexing import indexing_of
@@ -75,7 +76,7 @@ def _read_part(part: Any, array: UniArray) -> Any:
     if type(part) is UniArray:
         index = part
     elif isinstance(part, (bool, np.bool_, list, tuple, range)):
-        index = listed_index(part, array._place)
+        index = _listed_index(part)
     elif not isinstance(part, (np.generic, bytes)) and is_array(part):
         index = wrap_operand(part)
     elif hasattr(part, "__index__"):
@@ -87,7 +88,14 @@ def _read_part(part: Any, array: UniArray) -> Any:
     return index
 
 
-def listed_index(items: Any, place: Place) -> UniArray:
+def holds_arrays(items: Any) -> bool:
+    """Whether a list has arrays among its numbers, which NumPy cannot read if they are traced or on a GPU."""
+    return any(not isinstance(item, np.generic) and is_operand(item) for item in sequences.other_items(items))
+
+
+def _listed_index(items: Any) -> UniArray:
+    if holds_arrays(items):
+        return sequences.from_python(items, None, None, None)
     values = np.array(items)
     if values.size and values.dtype.kind not in "biu":
         raise IndexError(f"{_KINDS}, not of {values.dtype}")
@@ -127,9 +135,9 @@ def index_for(array: UniArray, index: UniArray, axis: int) -> Any:
     """An index array as an operand at the place of `array`. One on the host is checked, and may go to a GPU."""
     place, origin = array._place, index._place
     is_mask, own = index.dtype == BOOL, origin.backend is place.backend
-    dtype = BOOL if is_mask else _INT64 if place.abilities().holds[_INT64] else _INT32
     if origin.ordinal is not None or origin.backend.is_traced(index._native):
         require_together((array, index))
+        dtype = BOOL if is_mask else _INT64 if place.abilities().holds[_INT64] else _INT32
         return index if own else cast_beside(index, place, dtype)
     if own and place.ordinal is None and (is_mask or indexing_of[place.backend].checks_bounds):
         return index
@@ -140,7 +148,7 @@ def index_for(array: UniArray, index: UniArray, axis: int) -> Any:
     if values.size and not is_mask:
         for extreme in (values.min(), values.max()):
             _check_bounds(int(extreme), axis, array.shape[axis])
-    return from_host(values.astype(dtype, order="C"), place)
+    return from_host(values.astype(BOOL if is_mask else _INT64, order="C"), place)
 
 
 def from_host(values: np.ndarray[Any, Any], place: Place) -> Ready:

@@ -6,7 +6,7 @@ from typing import Any
 from unidev._array import dispatch, handover, inplace
 from unidev._array.array import UniArray
 from unidev._array.operands import is_operand, wrap_operand
-from unidev._backends.registry import backend_named
+from unidev._backends.registry import backend_named, resolve_place
 from unidev._memory.layout import MAX_DIMENSIONS
 
 
@@ -28,9 +28,15 @@ def call_natively(
 
     def native(item: Any, depth: int = 0) -> Any:
         if type(item) is UniArray:
+            if resolve_place(backend_name, item._place).ordinal != item._place.ordinal:
+                raise ValueError(f"{backend_name} cannot work on {item.device}; move the array with to_device")
             return handover.to(item, backend_name)
         if type(item) in (tuple, list) and depth < MAX_DIMENSIONS:
             return type(item)(native(part, depth + 1) for part in item)
         return item
 
+    out = kwargs.get("out")
+    if type(out) is UniArray:  # A native write would miss its views, and could reach memory that must not change.
+        out[...] = call_natively(backend_name, function, args, {key: kwargs[key] for key in kwargs.keys() - {"out"}})
+        return out
     return function(*native(args), **{key: native(value) for key, value in kwargs.items()})

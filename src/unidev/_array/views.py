@@ -64,14 +64,13 @@ def view_of(x: Any, compute: Callable[[Place, Any], Any], mirror: Callable[[Any]
     """
     array = x if type(x) is UniArray else wrap_operand(x)
     backend = array._place.backend
+    result: UniArray = dispatch.run(compute, (array,), views=not backend.immutable)
     if backend.immutable:
-        result: UniArray = dispatch.run(compute, (array,))
         root, window = window_of(array)
         mirrored = window.mirrored(mirror, array.dtype.kind == "c")
         if mirrored is not None:
             result._state = Windowed(root, mirrored)
         return result
-    result = dispatch.run(compute, (array,), views=True)
     indexing = indexing_of[backend]
     if indexing.negative_steps:
         return result

@@ -31,7 +31,10 @@ class Indexing:
 
     def take(self, place: Place, native: Any, key: Key, indices: Sequence[Any]) -> Any:
         """A copy of the elements that a key with arrays picks."""
-        return place.ops["getitem"](key.expanded(native), key.filled(indices))
+        try:
+            return place.ops["getitem"](key.expanded(native), key.filled(indices))
+        except ValueError as error:  # CuPy's, for a mask whose count does not fit the other index arrays.
+            raise IndexError(str(error)) from None
 
     def put(self, place: Place, native: Any, key: Key, indices: Sequence[Any], value: Any) -> None:
         place.ops["setitem"](key.expanded(native), key.filled(indices), value)

@@ -50,8 +50,9 @@ class _Program:
         self._donating = jax.jit(program, static_argnums=1, donate_argnums=0)
 
     def __call__(self, array: Any, plan: Any, *operands: Any, reuse: bool = False) -> Any:
-        if array.dtype in NARROWER and not jax.enable_x64.value:
-            with jax.enable_x64(True):  # An array made while x64 was on keeps its width.
+        # An array made while x64 was on keeps its width, and the positions in a huge one need 64 bits.
+        if (array.dtype in NARROWER or array.size >= 2**31) and not jax.enable_x64.value:
+            with jax.enable_x64(True):
                 return self(array, plan, *operands, reuse=reuse)
         if any(isinstance(operand, _Tracer) for operand in (array, *operands)):
             return self._keeping(array, plan, *operands)

@@ -29,6 +29,7 @@ from unidev._backends.torch_indexing import owner_of
 from unidev._device import Device
 from unidev._dtypes import NAMES, as_dtype, named
 from unidev._errors import ReadOnlyError
+from unidev._functions.data_types import result_type_at
 from unidev._functions.members import Members
 from unidev._memory.record import Record
 
@@ -247,8 +248,8 @@ def _functions(holder: Any) -> list[Any]:
 
 def install() -> None:
     opaque = [*_functions(Members), dispatch.unary, dispatch.binary, views.permuted, resolve_place]
-    opaque += [handover.to, handover.to_device, _namespace.namespace, _namespace.namespace_at]
-    stand_ins = {function: _stand_in(function) for function in opaque}
+    opaque += [result_type_at, handover.to, handover.to_device, _namespace.namespace, _namespace.namespace_at]
+    stand_ins: dict[Any, Any] = {function: _stand_in(function) for function in opaque}
     stand_ins |= {operator: _as_method(_operator(name)) for operator, name in OPERATOR_NAMES.items()}
     methods = [getattr(member, "fget", member) for name, member in vars(NumPyMethods).items() if name[0] != "_"]
     stand_ins |= {method: _as_method(_stand_in(method)) for method in methods}
