@@ -15,7 +15,9 @@ def public_routes(monkeypatch):
     from unidev._backends import jax as jax_backend
     from unidev._backends import numpy as numpy_backend
     from unidev._backends import torch as torch_backend
+    from unidev._memory import dlpack
 
+    monkeypatch.setattr(dlpack, "_tensor_in", dlpack._tensor_by_call)
     monkeypatch.setattr(numpy_backend, "pointer_of", numpy_backend._pointer_from_interface)
     monkeypatch.setattr(torch_backend, "_import_capsule", torch.from_dlpack)
     monkeypatch.setattr(torch_backend, "_stream_handle", torch_backend._public_stream_handle)

@@ -1,6 +1,5 @@
 """Runs a callback once the user has imported a package, so that unidev need not import it."""
 
-import importlib.abc
 import importlib.machinery
 import sys
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ _waiting: dict[str, list[Callable[[], None]]] = {}
 
 
 def after_import(package: str, callback: Callable[[], None]) -> None:
-    """Call `callback` now if the top-level `package` is imported, and otherwise as its import ends."""
+    """Call `callback` now if `package` is imported, and otherwise as its import ends."""
     if sys.modules.get(package) is not None:
         callback()
         return
@@ -20,7 +19,9 @@ def after_import(package: str, callback: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _FINDER)
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
+    # Neither class derives from `importlib.abc`, whose import alone takes a sixth as long as NumPy's.
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
@@ -29,11 +30,11 @@ class _Finder(importlib.abc.MetaPathFinder):
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _Loader(importlib.abc.Loader):
+class _Loader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 

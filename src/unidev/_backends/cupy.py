@@ -74,9 +74,10 @@ class CuPyBackend(Backend):
         return native, self._places.get(key) or self.place(*key)
 
     def layout(self, native: Any, place: Place) -> Layout:
-        shape = native.shape
-        plain = native.flags.c_contiguous and 1 not in shape  # The stride of an axis of length 1 can be anything.
-        return Layout(native.data.ptr, shape, native.strides, native.dtype, place.ordinal, False, True, plain)
+        shape, strides, dtype = native.shape, native.strides, native.dtype
+        # The stride of an axis of length 1 can be anything.
+        plain = strides == (dtype.itemsize,) or (native.flags.c_contiguous and 1 not in shape)
+        return Layout(native.data.ptr, shape, strides, dtype, place.ordinal, False, True, plain)
 
     def pointer(self, native: Any, place: Place) -> int:
         return native.data.ptr  # type: ignore[no-any-return]

@@ -22,7 +22,7 @@ from unidev._errors import ExchangeError, UnsupportedTypeError
 from unidev._memory import dlpack
 from unidev._memory.layout import Layout, row_major_strides
 from unidev._memory.loans import Loan
-from unidev._memory.record import Record
+from unidev._memory.record import ExportRecord, Record
 from unidev._observers import observers, report
 
 # XLA checks the GPU's alignment only when it runs a computation.
@@ -227,9 +227,7 @@ class JaxBackend(Backend):
             return layout, loan.record, loan.keeper
         record = getattr(native, "_unidev_record", None)
         if record is None:
-            record = Record(place.current_stream())
-            record.immutable = True
-            record.writers = (stream,)  # All that matters of the definition is that this stream follows it.
+            record = ExportRecord(place.current_stream(), stream)
         else:
             record.observe(stream)
         return layout, record, _Export(native, capsule)

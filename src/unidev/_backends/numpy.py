@@ -1,6 +1,5 @@
 """NumPy."""
 
-import struct
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from unidev._backends.registry import backend_of_type
 from unidev._cuda.streams import HOST, Stream
 from unidev._dtypes import DType
 from unidev._errors import UnsupportedTypeError
-from unidev._memory.carrier import ADDRESS_SPACE, ORIGIN, Carrier, host_view
+from unidev._memory.carrier import Carrier, first_field, host_view
 from unidev._memory.layout import Layout
 from unidev._memory.loans import Loan
 from unidev._memory.owners import anchored, find_anchored
@@ -19,21 +18,13 @@ from unidev._memory.record import Record
 
 _ABILITIES = Abilities("numpy", None, _dtypes.IS_SUPPORTED, unaligned_elements=True)
 
-# In NumPy's C interface the data pointer directly follows the object's header.
-_DATA_FIELD = object.__basicsize__ - ORIGIN
-_read_pointer = struct.Struct("P").unpack_from
-
-
-def _pointer_from_struct(array: Any) -> int:
-    return _read_pointer(ADDRESS_SPACE, id(array) + _DATA_FIELD)[0]  # type: ignore[no-any-return]
-
 
 def _pointer_from_interface(array: Any) -> int:
     return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
 
 _probe = np.empty(1)
-pointer_of = _pointer_from_struct if _pointer_from_struct(_probe) == _probe.ctypes.data else _pointer_from_interface
+pointer_of = first_field if first_field(_probe) == _probe.ctypes.data else _pointer_from_interface
 
 
 def _root(array: Any) -> tuple[Any, object]:

@@ -1,6 +1,7 @@
 """NumPy arrays over arbitrary addresses, which is how pure Python makes a view or a capsule of any memory."""
 
 import ctypes
+import struct
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,15 @@ ADDRESS_SPACE = memoryview((ctypes.c_char * ADDRESS_LIMIT).from_address(ORIGIN))
 
 # Stands in for the null pointer of an empty array, and is never read.
 _NOWHERE = 256
+
+
+_FIRST_FIELD = object.__basicsize__ - ORIGIN
+_read_pointer = struct.Struct("P").unpack_from
+
+
+def first_field(obj: object) -> int:
+    """The pointer that follows the header of a C object: an array's data, or a capsule's content. Hot path."""
+    return _read_pointer(ADDRESS_SPACE, id(obj) + _FIRST_FIELD)[0]  # type: ignore[no-any-return]
 
 
 class Carrier(np.ndarray[Any, Any]):

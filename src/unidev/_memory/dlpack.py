@@ -8,10 +8,12 @@ import ctypes
 import struct
 from typing import Any
 
+import numpy as np
+
 from unidev import _dtypes
 from unidev._dtypes import DType
 from unidev._errors import ExchangeError, UnsupportedTypeError
-from unidev._memory.carrier import ADDRESS_SPACE, ORIGIN, carrier
+from unidev._memory.carrier import ADDRESS_SPACE, ORIGIN, carrier, first_field
 from unidev._memory.layout import ADDRESSES, MAX_DIMENSIONS, Layout, invalid, row_major_strides, validated
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
@@ -63,23 +65,28 @@ _rename_capsule = _python_api("PyCapsule_SetName", ctypes.c_int, ctypes.c_char_p
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
+def _tensor_by_call(capsule: Any) -> int:
+    return _capsule_pointer(capsule, _LEGACY)  # type: ignore[no-any-return]
+
+
+# The address in a legacy capsule of our own. Reading it from the object takes a third of the time of a ctypes call.
+_tensor_in = (
+    first_field if first_field(_probe := np.empty(1).__dlpack__()) == _tensor_by_call(_probe) else _tensor_by_call
+)
+
+
 def is_capsule(obj: object) -> bool:
     return type(obj).__name__ == "PyCapsule"
 
 
 def legacy_capsule(layout: Layout, keeper: object) -> Any:
     """A capsule from before DLPack 1.0, which cannot say read-only. It keeps `keeper` alive. Hot path."""
-    dtype, shape, ordinal = layout.dtype, layout.shape, layout.ordinal
+    dtype, ndim, ordinal = layout.dtype, len(layout.shape), layout.ordinal
     code, stand_in = _ENCODINGS[dtype]
     capsule = carrier(layout, stand_in, keeper).__dlpack__()
-    if ordinal is not None:
-        _write_device_and_dtype(
-            ADDRESS_SPACE, _capsule_pointer(capsule, _LEGACY) + _DEVICE_FIELD, CUDA, ordinal, len(shape), code
-        )
-    elif stand_in is not dtype:
-        _write_device_and_dtype(
-            ADDRESS_SPACE, _capsule_pointer(capsule, _LEGACY) + _DEVICE_FIELD, CPU, 0, len(shape), code
-        )
+    if ordinal is not None or stand_in is not dtype:
+        device = CPU if ordinal is None else CUDA
+        _write_device_and_dtype(ADDRESS_SPACE, _tensor_in(capsule) + _DEVICE_FIELD, device, ordinal or 0, ndim, code)
     return capsule
 
 
@@ -96,9 +103,7 @@ def versioned_capsule(layout: Layout, keeper: object, *, copied: bool) -> Any:
 
 def peek(capsule: Any, ndim: int, itemsize: int) -> tuple[int, tuple[int, ...] | None]:
     """The pointer and byte strides in a backend's own legacy capsule, which is trusted. Hot path."""
-    data, _, _, _, _, _, _, _, strides, offset = _TENSOR.unpack_from(
-        ADDRESS_SPACE, _capsule_pointer(capsule, _LEGACY) - ORIGIN
-    )
+    data, _, _, _, _, _, _, _, strides, offset = _TENSOR.unpack_from(ADDRESS_SPACE, _tensor_in(capsule) - ORIGIN)
     if not strides:
         return data + offset, None
     return data + offset, tuple(

@@ -247,6 +247,28 @@ class Record:
             self._writes_freely = None
 
 
+class ExportRecord(Record):
+    """The record of one export of an immutable array. Its framework has ordered `stream` after the definition."""
+
+    immutable = True
+    mark_written = _reads_freely = _writes_freely = _only_user = None
+    _guests = {}  # noqa: RUF012  (Nothing is a guest of memory that never changes.)
+
+    def __init__(self, home: Stream, stream: Stream) -> None:
+        self.home = home
+        self.writers = (stream,)
+        self._changes = []
+        self._awaits_loan_on: Stream | None = stream
+
+    def lend(self, stream: Stream, writable: bool, seen: Stream | None, entry: Stream | None = None) -> Stream | None:
+        """The first loan needs no order and no lock: no other thread can find the record yet. Hot path."""
+        is_first, self._awaits_loan_on = self._awaits_loan_on is stream, None
+        if not is_first or writable or seen is not None or entry is not None:
+            return super().lend(stream, writable, seen, entry)
+        self._changes.append((stream, False, 1))
+        return None
+
+
 def _including(streams: tuple[Stream, ...], stream: Stream) -> tuple[Stream, ...]:
     if stream in streams:
         return streams
