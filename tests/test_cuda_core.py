@@ -1,7 +1,5 @@
 """Wrapped arrays through cuda.core's `StridedMemoryView`, and borrowed pointers through its `launch`."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -23,9 +21,7 @@ def directly(array, stream):
     return StridedMemoryView.from_any_interface(array, stream)
 
 
-@functools.cache
-def side_stream():
-    """One that is never destroyed, since a view is given only its handle."""
+def new_stream():
     device = Device()
     device.set_current()
     return device.create_stream()
@@ -41,7 +37,7 @@ def strides_of(view):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_view_describes_the_array(device, stream, look):
     native = make(VALUES, device)
-    real = side_stream() if stream == "real" else None
+    real = new_stream() if stream == "real" else None
     view = look(ud.asarray(native), int(real.handle) if real else stream)
     assert (view.ptr, view.shape, strides_of(view), view.dtype) == (pointer(native), (3, 4), (4, 1), np.float32)
     assert (view.readonly, view.is_device_accessible) == (backend_of(device) == "jax", "cuda" in device)
@@ -54,13 +50,22 @@ def test_a_view_of_a_transposed_slice(device):
     assert (view.ptr, view.shape, view.strides) == (pointer(native) + 16, (2, 2), (2, 4))
 
 
+def test_the_stream_may_be_destroyed_before_the_view(gpu_device):
+    array, stream = ud.asarray(make(VALUES, gpu_device)), new_stream()
+    view = directly(array, int(stream.handle))
+    stream.close()
+    del view
+    array += 1
+    assert_same(ud.to(array, "numpy"), VALUES + 1)
+
+
 def test_a_read_only_numpy_array_says_so():
     assert directly(ud.asarray(np.broadcast_to(VALUES, (3, 4))), -1).readonly
 
 
 @pytest.fixture(scope="module")
 def add_one():
-    side_stream()
+    new_stream()
     source = 'extern "C" __global__ void add_one(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x] + 1; }'
     program = Program(source, "c++", ProgramOptions(arch=f"sm_{Device().arch}"))
     kernel = program.compile("cubin").get_kernel("add_one")
@@ -68,7 +73,7 @@ def add_one():
 
 
 def test_borrowed_pointers_are_read_and_written(add_one, gpu_device):
-    stream, original = side_stream(), make(VALUES * 0, gpu_device)
+    stream, original = new_stream(), make(VALUES * 0, gpu_device)
     out = ud.asarray(original)
     with ud.borrow(make(VALUES, gpu_device), stream=stream) as x, ud.borrow(out, write=True, stream=stream) as y:
         add_one(stream, x.ptr, y.ptr)
@@ -80,7 +85,7 @@ def test_borrowed_pointers_are_read_and_written(add_one, gpu_device):
 def test_a_launch_follows_the_pending_write(add_one, gpu_device, way):
     from tests.support import races
 
-    lane, stream = races.Lane(gpu_device), side_stream()
+    lane, stream = races.Lane(gpu_device), new_stream()
     increment = jax.jit(lambda x: x + 1, donate_argnums=0) if lane.backend == "jax" else lambda x: x.__iadd__(1)
 
     def attempt(way):

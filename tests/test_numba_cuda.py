@@ -84,6 +84,13 @@ def test_wrapped_arrays_are_read_and_written_in_place(kernels, gpu_device, desti
     assert_same(out, VALUES)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "bfloat16", "complex64"])
+def test_other_dtypes(kernels, dtype):
+    out = zeros(TORCH, dtype=dtype)
+    kernels.copy[1, 8](ud.asarray(make(VALUES, JAX, dtype)), out)
+    assert_same(out.native, VALUES.astype(dtype))
+
+
 def test_forall_and_tuples_of_arrays(kernels, gpu_device):
     source, first, second = ud.asarray(make(VALUES, gpu_device)), zeros(), zeros()
     kernels.copy.forall(8)(source, first)
@@ -278,6 +285,11 @@ def test_the_launch_stream_may_be_destroyed(kernels):
     cupy.cuda.runtime.streamDestroy(stream)
     assert x.stream.handle != stream
     assert_same(ud.to(x + 1, "torch"), np.full(8, 2, np.float32))
+
+
+def test_to_imports_numba_if_the_user_has_not():
+    script = "import cupy, unidev; print(unidev.to(cupy.arange(2), 'numba').copy_to_host())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0 1]\n"
 
 
 def test_numba_may_be_imported_before_unidev():

@@ -46,4 +46,5 @@ def _way(x: Any, copy: bool | None, stream: Any) -> tuple[Any, Place, Stream | N
 def _for_numba(array: Any, stream: Stream | None, write: bool) -> Any:
     if stream is None:
         return array
+    importlib.import_module("numba.cuda")  # First, because its import hook needs the module below whole.
     return importlib.import_module(f"{__package__}.numba_device_arrays").device_array(*unwrap(array), stream, write)

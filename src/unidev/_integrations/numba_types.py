@@ -11,8 +11,8 @@ from numba.extending import NativeValue, typeof_impl, unbox
 from numba.np.numpy_support import from_dtype
 
 from unidev._array.array import UniArray
-from unidev._array.export import memory_layout
 from unidev._array.state import Derived
+from unidev._array.views import memory_layout
 from unidev._borrow import borrow
 from unidev._errors import UnsupportedTypeError
 from unidev._memory.layout import Layout, row_major_strides
