@@ -13,6 +13,7 @@ from unidev._array.dispatch import binary, unary
 from unidev._array.dtype_rules import held_dtype
 from unidev._array.operands import is_operand, is_scalar
 from unidev._array.sequences import other_items
+from unidev._array.shortcuts import binary_at
 from unidev._backends.base import Place
 from unidev._backends.registry import resolve_place
 from unidev._device import Device
@@ -37,7 +38,7 @@ class Namespace(Members):
     """The Array API on one device. Get it from `unidev.namespace` or `x.__array_namespace__()`."""
 
     def __init__(self, place: Place) -> None:
-        super().__init__(f"unidev[{place.device}]", f"The Array API on {place.device}.")
+        self.__name__ = f"unidev[{place.device}]"
         self._device = place.device
         for name in vars(Members):
             if not name.startswith("__") or name.startswith("__array"):
@@ -102,10 +103,10 @@ def _bound(member: Any, place: Place, name: str) -> Any:
     elif member.__module__ == elementwise_unary.__name__:
         function = _unary(name, _computing(member, place))
     elif member.__module__ == elementwise_binary.__name__:
-        function = _binary(name, _computing(member, place))
+        function = binary_at(place, name, _binary(name, _computing(member, place)))
     else:
         function = _computing(member, place)
-    return functools.update_wrapper(function, member)
+    return functools.update_wrapper(function, member, updated=())
 
 
 def _unary(name: str, general: _Function) -> _Function:
@@ -129,6 +130,8 @@ def _making(function: _Function, place: Place) -> _Function:
 def _converting(function: _Function, place: Place) -> _Function:
     def convert(obj: Any, /, *, device: Any = None, **options: Any) -> Any:
         if type(obj) is UniArray:
+            if device is None and options.get("dtype") is None:
+                return function(obj, **options)
             target = obj._place if device is None else resolve_place(device, obj._place)
         elif device is None and isinstance(obj, list | tuple) and UniArray in map(type, other_items(obj)):
             return function(obj, **options)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from unidev._backends.base import Place
-from unidev._backends.scalars import scalar_rank
+from unidev._backends.scalars import require_fit, scalar_rank
 from unidev._dtypes import BOOL, DType, as_dtype, kind_rank, promote
 from unidev._errors import UnsupportedTypeError, warn
 from unidev._exchange.plan import x64_remedy
@@ -31,6 +31,13 @@ def held_dtype(spec: Any, place: Place, source: DType | None = None) -> DType:
     if kind_rank(dtype) > 1 or (source is not None and not np.can_cast(source, narrower)):
         warn(f"JAX has x64 off, so {narrower} stands in for {dtype}; {x64_remedy(narrower)}")
     return narrower
+
+
+def require_room(scalar: Any, dtype: DType, place: Place) -> None:
+    """Raises if a new array's dtype cannot hold a Python integer."""
+    if dtype.itemsize == 4 and place.abilities().narrower:
+        require_fit(scalar, dtype, "JAX has no wider integers while x64 is off")
+    require_fit(scalar, dtype)
 
 
 def result_dtype(dtypes: Iterable[DType], scalars: Iterable[complex], place: Place) -> DType:

@@ -7,15 +7,16 @@ import numpy as np
 
 from unidev._array import dispatch
 from unidev._array.array import UniArray
-from unidev._array.dtype_rules import default_dtype, held_dtype, result_dtype
+from unidev._array.dtype_rules import default_dtype, held_dtype, require_room, result_dtype
 from unidev._array.operands import PYTHON_SCALARS, choose_place, is_scalar, wrap_operand
-from unidev._array.wrapping import unwrap, wrap
+from unidev._array.wrapping import unwrap, wrap, wrap_private, wrap_result
 from unidev._backends.base import Place
 from unidev._backends.registry import host_place, resolve_place
-from unidev._backends.scalars import require_fit, scalar_rank
+from unidev._backends.scalars import scalar_rank
 from unidev._dtypes import DType, kind_rank, supported
 from unidev._errors import ExchangeError
 from unidev._exchange.foreign import is_array
+from unidev._exchange.shortage import with_room
 from unidev._exchange.transfer import hand_over
 from unidev._memory.layout import MAX_DIMENSIONS
 
@@ -46,19 +47,16 @@ def filled(shape: tuple[int, ...], value: complex, dtype: Any, place: Place) -> 
         raise TypeError(f"the complex number {value} cannot be stored as {dtype}; pass its real part or its magnitude")
     if rank != kind_rank(dtype):
         value = (bool, int, float, complex)[kind_rank(dtype)](value)  # type: ignore[call-overload]
-    require_fit(value, dtype)
+    require_room(value, dtype, place)
     return create("full", place, dtype, shape, value)
 
 
 def create(name: str, place: Place, dtype: DType, *arguments: Any, **options: Any) -> UniArray:
     """The standard's creation function `name`."""
-
-    def make(place: Place) -> Any:
-        native_dtype = place.backend.native_dtype(dtype)
-        return place.ops[name](*arguments, dtype=native_dtype, device=place.native_device, **options)
-
-    array: UniArray = dispatch.run(make, (), at=place)
-    return array
+    native_dtype = place.backend.native_dtype(dtype)
+    native = with_room(lambda: place.ops[name](*arguments, dtype=native_dtype, device=place.native_device, **options))
+    is_plain = type(native) is place.array_type and not place.backend.immutable
+    return (wrap_private if is_plain else wrap_result)(native, place, place.current_stream())
 
 
 def other_items(obj: Any, depth: int = 0) -> list[Any]:
@@ -83,8 +81,10 @@ def _numbers(obj: Any) -> list[Any]:
 
 
 def _from_numbers(obj: Any, dtype: DType | None, place: Place, has_dtype: bool) -> UniArray:
-    dtype = None if dtype is None else held_dtype(dtype, place)
+    held = None if dtype is None else held_dtype(dtype, place)
     host, values = host_place(), np.array(obj, dtype)
+    if dtype is not None and held != dtype:
+        dtype = None if kind_rank(dtype) == 1 else held  # A hand-over checks that every integer fits.
     supported(values.dtype)
     if place is host:
         return wrap(values, host)

@@ -24,7 +24,7 @@ def _where(condition: Any, x1: Any, x2: Any) -> Any:
 
 def _sign(x: Any) -> Any:
     if x.dtype.kind == "c":
-        return cupy.where(x == 0, x, x / cupy.abs(x))
+        return cupy.where(x == 0, x.dtype.type(0), x / cupy.abs(x))
     return cupy.where(cupy.isnan(x), x, cupy.sign(x)) if x.dtype.kind == "f" else cupy.sign(x)
 
 

@@ -37,6 +37,8 @@ def _typed(scalar: Any, other: Any) -> Any:
 
 def _binary(name: str) -> _Function:
     function = getattr(jnp, name)
+    if isinstance(function, jnp.ufunc):  # Its own call goes through layers of Python first.
+        function = jax.jit(function, inline=True)
 
     def binary(x1: Any, x2: Any) -> Any:
         """Hot path."""
@@ -92,17 +94,8 @@ def _indices(function: _Function) -> _Function:
 
 
 def _gathering(function: _Function) -> _Function:
-    def gather(x: Any, indices: Any, axis: int) -> Any:
-        length = x.shape[axis]
-        # JAX would fill in a value. Only on the host can the indices be read without stalling a device.
-        if indices.size and not BACKEND.is_traced(indices) and indices.platform() == "cpu":
-            values = np.asarray(indices)
-            for extreme in (int(values.min()), int(values.max())):
-                if not -length <= extreme < length:
-                    raise IndexError(f"index {extreme} is out of bounds for axis {axis} of length {length}")
-        return function(x, indices.astype(_default_dtype(1)), axis=axis)
-
-    return gather
+    # A narrow dtype would overflow where JAX adds the length to a negative index.
+    return lambda x, indices, axis: function(x, indices.astype(_default_dtype(1)), axis=axis)
 
 
 def _bincount(x: Any, weights: Any, minlength: int) -> Any:

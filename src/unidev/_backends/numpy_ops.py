@@ -8,6 +8,8 @@ import numpy as np
 
 from unidev._backends.numpy_like_ops import as_index, shared_mends
 
+_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
 
 def _special(name: str, *operands: Any) -> Any:
     try:
@@ -28,17 +30,8 @@ def _where(condition: Any, x1: Any, x2: Any) -> Any:
 MENDS: dict[str, Callable[..., Any]] = {
     **shared_mends(np),
     # These skip the layers of Python that NumPy's functions of the same names have.
-    "sum": np.add.reduce,
-    "prod": np.multiply.reduce,
-    "max": np.maximum.reduce,
-    "min": np.minimum.reduce,
-    "all": np.ndarray.all,
-    "any": np.ndarray.any,
-    "mean": np.ndarray.mean,
-    "argmax": np.ndarray.argmax,
-    "argmin": np.ndarray.argmin,
-    "reshape": np.ndarray.reshape,
-    "clip": np.ndarray.clip,
+    **{name: ufunc.reduce for name, ufunc in _REDUCERS.items()},
+    **{name: getattr(np.ndarray, name) for name in "all any argmax argmin clip mean reshape".split()},
     "where": _where,
     "bincount": lambda x, weights, minlength: np.bincount(as_index(x), weights, minlength),
     "has_special": lambda name: True,

@@ -31,9 +31,9 @@ def fits(scalar: Any, dtype: DType) -> bool:
     return limits is None or not isinstance(scalar, int) or limits[0] <= scalar <= limits[1]
 
 
-def require_fit(scalar: Any, dtype: DType) -> None:
+def require_fit(scalar: Any, dtype: DType, remedy: str = "use a wider dtype") -> None:
     if not fits(scalar, dtype):
-        raise OverflowError(f"the Python integer {scalar} is out of bounds for {dtype}; use a wider dtype")
+        raise OverflowError(f"the Python integer {scalar} is out of bounds for {dtype}; {remedy}")
 
 
 def compare_beyond_range(name: str, x1: Any, x2: Any) -> bool:

@@ -1,5 +1,6 @@
 """torch's elementwise functions, with the standard's promotion and scalars on either side."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64
 _COMPUTABLE = _FLOATS.union(TO_TORCH[dtype] for dtype in STANDARD).difference(SIGNED_TWIN)
 # Every floating dtype holds a scalar below this. torch refuses some larger ones, where NumPy rounds to infinity.
 _MODEST = 60_000
+_REFLECTED = {"add": Tensor.add, "multiply": Tensor.mul, "subtract": torch.rsub}
 _PROMOTIONS = {
     (TO_TORCH[first], TO_TORCH[second]): TO_TORCH[result]
     for first in STANDARD
@@ -67,12 +69,18 @@ def promoted(operands: Sequence[Any], least_rank: int = 0, device: Any = None) -
 def full(shape: tuple[int, ...], value: Any, *, dtype: Any, device: Any) -> Any:
     if _rank(dtype) < 2:
         require_fit(value, FROM_TORCH[dtype])
-    elif dtype not in (torch.float64, torch.complex128) and not abs(value.real) + abs(value.imag) < _MODEST:
+        return torch.full(shape, value, dtype=dtype, device=device)
+    value = value if isinstance(value, complex) else float(value)
+    if dtype not in (torch.float64, torch.complex128) and any(
+        _MODEST < abs(part) < math.inf for part in (value.real, value.imag)
+    ):
         wide = torch.complex128 if dtype.is_complex else torch.float64
-        return torch.full((), value * 1.0, dtype=wide, device=device).to(dtype).expand(shape).contiguous()
-    else:
-        value = value * 1.0
+        return torch.full((), value, dtype=wide, device=device).to(dtype).expand(shape).contiguous()
     return torch.full(shape, value, dtype=dtype, device=device)
+
+
+def _is_modest(scalar: Any) -> bool:
+    return (type(scalar) is float or type(scalar) is int) and -_MODEST < scalar < _MODEST
 
 
 def _binary(name: str, function: _Function, on_unsigned: _Function | None, *, takes_scalar: bool = True) -> _Function:
@@ -80,19 +88,19 @@ def _binary(name: str, function: _Function, on_unsigned: _Function | None, *, ta
     least_rank = 2 if on_unsigned is None else 0
     direct = frozenset(dtype for dtype in _COMPUTABLE if _rank(dtype) >= least_rank)
     with_scalar = _FLOATS if takes_scalar else frozenset()
+    reflected = _REFLECTED.get(name)
 
     def binary(x1: Any, x2: Any) -> Any:
         """Hot path."""
-        if isinstance(x1, Tensor):
-            dtype = x1.dtype
-            if type(x2) is float or type(x2) is int:
-                if dtype in with_scalar and -_MODEST < x2 < _MODEST:
-                    return function(x1, x2)
-            elif type(x2) is Tensor and x2.dtype is dtype and dtype in direct:
-                return function(x1, x2)
+        if type(x1) is Tensor is type(x2) and (dtype := x1.dtype) is x2.dtype and dtype in direct:
+            return function(x1, x2)
         return general(x1, x2)
 
     def general(x1: Any, x2: Any) -> Any:
+        if _is_modest(x2) and isinstance(x1, Tensor) and x1.dtype in with_scalar:
+            return function(x1, x2)
+        if reflected is not None and _is_modest(x1) and isinstance(x2, Tensor) and x2.dtype in _FLOATS:
+            return reflected(x2, x1)
         if name in COMPARISONS and isinstance(x1, Tensor) != isinstance(x2, Tensor):
             tensor, scalar = (x1, x2) if isinstance(x1, Tensor) else (x2, x1)
             if not fits(scalar, FROM_TORCH[tensor.dtype]):
@@ -156,7 +164,7 @@ _clip_by_extremes = clip_with(_maximum, _minimum)
 
 
 def _clip(x: Any, low: Any, high: Any) -> Any:
-    if x.is_floating_point() and all(b is None or (type(b) in (int, float) and abs(b) < _MODEST) for b in (low, high)):
+    if x.is_floating_point() and all(bound is None or _is_modest(bound) for bound in (low, high)):
         return x.clamp(low, high)
     return _clip_by_extremes(x, low, high)
 

@@ -48,19 +48,18 @@ def together(arrays: Sequence[Any]) -> list[UniArray]:
     return [array if array.backend == place.backend.name else array.to_device(place.device) for array in wrapped]
 
 
-def indices_for(x: UniArray, indices: Any, function: str) -> UniArray:
-    """Indices may come from the host, wherever the array is."""
-    result = as_array(indices)
-    if result.dtype.kind not in "iu":
-        if result.size:
-            raise TypeError(f"{function} needs integers here, not {result.dtype}")
-        result = cast(result, np.dtype("int32"))
-    return result.to_device(x.device) if result._place.ordinal is None and x._place.ordinal is not None else result
+def as_indices(indices: Any, function: str) -> UniArray:
+    array = as_array(indices)
+    if array.dtype.kind in "iu":
+        return array
+    if array.size:
+        raise TypeError(f"{function} needs integers here, not {array.dtype}")
+    return cast(array, np.dtype("int32"))  # An empty list has no dtype of its own.
 
 
 def apply(name: str, /, *operands: Any, **options: Any) -> UniArray:
     """The backend's function `name`, for one whose result is one new array."""
-    result: UniArray = dispatch.call(name, operands, **options)
+    result: UniArray = dispatch.run(lambda place, *natives: place.ops[name](*natives, **options), operands)
     return result
 
 

@@ -4,12 +4,12 @@ import operator
 from typing import Any, Literal
 
 from unidev._array.array import UniArray
-from unidev._array.dtype_rules import default_dtype, held_dtype
+from unidev._array.dtype_rules import default_dtype, held_dtype, require_room
 from unidev._array.operands import is_scalar
 from unidev._array.sequences import cast, create, filled
 from unidev._backends.base import Place
 from unidev._backends.registry import host_place, resolve_place
-from unidev._backends.scalars import require_fit, scalar_rank
+from unidev._backends.scalars import scalar_rank
 from unidev._dtypes import DType
 from unidev._functions._common import (
     AnyArray,
@@ -79,8 +79,8 @@ def arange(
         count = -((first - end) // stride)
         if count <= 0:
             return create("empty", place, wanted, (0,))
-        require_fit(first, wanted)
-        require_fit(first + (count - 1) * stride, wanted)
+        require_room(first, wanted, place)
+        require_room(first + (count - 1) * stride, wanted, place)
     return create("arange", place, wanted, first, end, stride)
 
 
@@ -141,7 +141,7 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`, which is left out if `endpoint` is false."""
     first, last, place = as_number(start), as_number(stop), _place(device)
     wanted = _dtype(dtype, place, max(2, scalar_rank(first), scalar_rank(last)))
-    return create("linspace", place, wanted, first * 1.0, last * 1.0, *_shape(num), endpoint=endpoint)
+    return create("linspace", place, wanted, first + 0.0, last + 0.0, *_shape(num), endpoint=endpoint)
 
 
 def meshgrid(*arrays: AnyArray, indexing: Literal["xy", "ij"] = "xy") -> tuple[UniArray, ...]:

@@ -1,8 +1,24 @@
-"""Functions that pick elements by their indices."""
+"""Functions that pick elements by their indices. Like indexing, they keep the array's backend and take host indices."""
 
+from typing import Any
+
+from unidev._array import dispatch, keys
 from unidev._array.array import UniArray
-from unidev._functions._common import AnyArray, apply, as_array, axis_in, indices_for
+from unidev._backends.base import Place
+from unidev._functions._common import AnyArray, as_array, as_indices, axis_in
 from unidev._functions.manipulation import reshape
+
+
+def _pick(name: str, x: UniArray, indices: UniArray, axis: int) -> UniArray:
+    def pick(place: Place, native: Any, positions: Any) -> Any:
+        return place.ops[name](native, positions, axis=axis)
+
+    result: UniArray
+    if indices._place.backend.is_traced(indices._native):
+        result = dispatch.run(pick, (x, indices))
+    else:
+        result = dispatch.run(pick, (x, keys.index_for(x, indices, axis)), at=x._place)
+    return result
 
 
 def take(x: AnyArray, indices: AnyArray, /, *, axis: int | None = None) -> UniArray:
@@ -10,13 +26,13 @@ def take(x: AnyArray, indices: AnyArray, /, *, axis: int | None = None) -> UniAr
     array = as_array(x)
     if axis is None and array.ndim != 1:
         array = reshape(array, (-1,))
-    return apply("take", array, indices_for(array, indices, "take"), axis=axis_in(axis or 0, array.ndim))
+    return _pick("take", array, as_indices(indices, "take"), axis_in(axis or 0, array.ndim))
 
 
 def take_along_axis(x: AnyArray, indices: AnyArray, /, *, axis: int = -1) -> UniArray:
     """From each line along `axis`, the elements at the matching line of `indices`, as from `argsort`."""
     array = as_array(x)
-    positions = indices_for(array, indices, "take_along_axis")
+    positions = as_indices(indices, "take_along_axis")
     if positions.ndim != array.ndim:
         raise ValueError(f"take_along_axis needs indices of the array's {array.ndim} dimensions, not {positions.ndim}")
-    return apply("take_along_axis", array, positions, axis=axis_in(axis, array.ndim))
+    return _pick("take_along_axis", array, positions, axis_in(axis, array.ndim))

@@ -16,10 +16,10 @@ from unidev._functions._common import (
     apply,
     as_array,
     as_arrays,
+    as_indices,
     as_integers,
     axes_in,
     axis_in,
-    indices_for,
     together,
 )
 
@@ -114,7 +114,11 @@ def repeat(x: AnyArray, repeats: int | AnyArray, /, *, axis: int | None = None) 
     array = as_array(x) if axis is not None else reshape(x, (-1,))
     along = axis_in(axis or 0, array.ndim)
     if not isinstance(repeats, int | np.integer):
-        return apply("repeat", array, indices_for(array, repeats, "repeat"), axis=along)
+        counts = as_indices(repeats, "repeat")
+        # Like indices, counts may come from the host wherever the array is.
+        return apply(
+            "repeat", array, counts.to_device(array.device) if counts._place.ordinal is None else counts, axis=along
+        )
     if repeats < 0:
         raise ValueError(f"an element cannot be repeated {repeats} times")
     return apply("repeat", array, int(repeats), axis=along)

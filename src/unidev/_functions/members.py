@@ -1,12 +1,10 @@
 """The members of a bound namespace, spelled out so that editors and type checkers see them."""
 
-from types import ModuleType
-
 from unidev import _functions
 from unidev._array import handover
 
 
-class Members(ModuleType):
+class Members:
     """The top level's members. A namespace replaces each function with one that is bound to its device."""
 
     fft = _functions.fft

@@ -7,7 +7,7 @@ from unidev._array.array import UniArray
 from unidev._array.operands import is_scalar
 from unidev._array.sequences import cast
 from unidev._dtypes import BOOL
-from unidev._functions._common import AnyArray, Axes, apply, as_array, axis_in, indices_for, reduce, require_choice
+from unidev._functions._common import AnyArray, Axes, apply, as_array, axis_in, reduce, require_choice
 from unidev._functions.indexing import take
 from unidev._functions.sets import comparable
 
@@ -55,7 +55,7 @@ def searchsorted(
     if ordered.ndim != 1:
         raise ValueError(f"searchsorted searches a vector, not an array of shape {ordered.shape}")
     if sorter is not None:
-        ordered = take(ordered, indices_for(ordered, sorter, "searchsorted"))
+        ordered = take(ordered, sorter)
     return apply("searchsorted", ordered, comparable(x2, ordered) if is_scalar(x2) else x2, side=side)
 
 

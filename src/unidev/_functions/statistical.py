@@ -1,6 +1,7 @@
 """Sums, extremes and moments. A reduction with no `axis` covers the whole array."""
 
 import operator
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from unidev._functions._common import (
     DTypeLike,
     apply,
     as_array,
+    as_indices,
     as_number,
     axis_in,
-    indices_for,
     reduce,
 )
 from unidev._functions.manipulation import reshape
@@ -45,10 +46,16 @@ def _cumulative(name: str, x: AnyArray, axis: int | None, dtype: DTypeLike | Non
     return apply(name, array, axis=along, dtype=_accumulator(array, dtype), include_initial=include_initial)
 
 
+def _correction(correction: float, ddof: float | None) -> Any:
+    if ddof is not None and correction:
+        raise ValueError("ddof is another name for correction; pass only one of them")
+    return as_number(correction if ddof is None else ddof)
+
+
 def bincount(x: AnyArray, /, weights: AnyArray | None = None, minlength: int = 0) -> UniArray:
     """How often each of 0, 1, 2 and so on occurs in a vector, or the sum of its `weights`. Not in the standard."""
     array = as_array(x)
-    bins = array if array.dtype.kind == "b" else indices_for(array, array, "bincount")
+    bins = array if array.dtype.kind == "b" else as_indices(array, "bincount")
     if bins.ndim != 1 or (weights is not None and as_array(weights).shape != bins.shape):
         raise ValueError(f"bincount needs a vector, and weights of the same shape; the array's shape is {bins.shape}")
     if minlength < 0:
@@ -93,9 +100,17 @@ def prod(
     return reduce("prod", array, axis, keepdims, dtype=_accumulator(array, dtype))
 
 
-def std(x: AnyArray, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> UniArray:
+def std(
+    x: AnyArray,
+    /,
+    *,
+    axis: Axes | None = None,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float | None = None,
+) -> UniArray:
     """The standard deviation: the square root of `var`."""
-    return reduce("std", x, axis, keepdims, correction=as_number(correction))
+    return reduce("std", x, axis, keepdims, correction=_correction(correction, ddof))
 
 
 def sum(
@@ -106,6 +121,14 @@ def sum(
     return reduce("sum", array, axis, keepdims, dtype=_accumulator(array, dtype))
 
 
-def var(x: AnyArray, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> UniArray:
-    """The variance, whose divisor is the number of elements less `correction`."""
-    return reduce("var", x, axis, keepdims, correction=as_number(correction))
+def var(
+    x: AnyArray,
+    /,
+    *,
+    axis: Axes | None = None,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float | None = None,
+) -> UniArray:
+    """The variance, whose divisor is the number of elements less `correction`, which NumPy calls `ddof`."""
+    return reduce("var", x, axis, keepdims, correction=_correction(correction, ddof))
