@@ -30,7 +30,8 @@ def get_item(array: UniArray, key: Any) -> UniArray:
 def _plain_view(array: UniArray, key: Any, copies_element: bool) -> UniArray | None:
     """A view of mutable memory by integers and slices, if the backend reads the key as NumPy does. Hot path."""
     place, state = array._place, array._state
-    if place.backend.immutable or (type(state) is not Record and isinstance(state, Derived)):
+    has_record = isinstance(state, Record)
+    if place.backend.immutable or (not has_record and isinstance(state, Derived)):
         return None
     native, integers, others = array._native, 0, False
     for part in key if type(key) is tuple else (key,):
@@ -41,7 +42,7 @@ def _plain_view(array: UniArray, key: Any, copies_element: bool) -> UniArray | N
             others = True
         else:
             return None
-    if type(state) is not Record:
+    if not has_record:
         public_native(array)
     is_element = not others and integers == native.ndim
     view = _new(UniArray)

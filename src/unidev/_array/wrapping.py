@@ -74,7 +74,7 @@ def current_native(array: UniArray) -> Any:
 def public_native(array: UniArray) -> Any:
     """The array's native value, with a record for the aliases that may now be made of it."""
     state = array._state
-    if type(state) is Record:
+    if isinstance(state, Record):
         return array._native
     if array._place.backend.immutable or isinstance(state, Derived):
         return current_native(array)

@@ -22,6 +22,8 @@ from unidev._backends.windows import Box, Window, as_box
 from unidev._dtypes import NARROWER
 
 _Tracer = jax.core.Tracer
+# From this many elements on, a position needs 64 bits.
+_HUGE = 2**31
 
 
 def _is_sharded(array: Any) -> bool:
@@ -50,8 +52,8 @@ class _Program:
         self._donating = jax.jit(program, static_argnums=1, donate_argnums=0)
 
     def __call__(self, array: Any, plan: Any, *operands: Any, reuse: bool = False) -> Any:
-        # An array made while x64 was on keeps its width, and the positions in a huge one need 64 bits.
-        if (array.dtype in NARROWER or array.size >= 2**31) and not jax.enable_x64.value:
+        # An array made while x64 was on keeps its width.
+        if (array.dtype in NARROWER or array.size >= _HUGE) and not jax.enable_x64.value:
             with jax.enable_x64(True):
                 return self(array, plan, *operands, reuse=reuse)
         if any(isinstance(operand, _Tracer) for operand in (array, *operands)):
@@ -130,7 +132,7 @@ def _plan(array: Any, window: Window) -> tuple[tuple[Window, Box | None, Any], A
     window = Window(0, window.shape, window.strides if box is None else (), window.part)
     if isinstance(array, _Tracer) or _is_sharded(array):
         return (window, box, tuple(starts)), None
-    return (window, box, None), np.array(starts)
+    return (window, box, None), np.array(starts, np.int32 if array.size < _HUGE else np.int64)
 
 
 def _widened(indices: Sequence[Any]) -> list[Any]:

@@ -53,7 +53,7 @@ def _stand_in(operation: Callable[..., Any], written: int | None = None) -> Call
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if written is not None:
             state = views.unreversed(args[written])[0]._state
-            if type(state) is Record and state.immutable:
+            if isinstance(state, Record) and state.immutable:
                 raise ReadOnlyError("this array is a view of JAX memory; write to a copy instead")
         tensors: list[Any] = []
         owners: list[Any] = []
@@ -102,7 +102,7 @@ def _rebuilt(recipe: Any, results: Any, owners: list[Any]) -> Any:
         cls = getattr(_objects, recipe[1])
         return cls(items) if cls is tuple or cls is list else cls(*items)
     at, source = recipe[1], None if recipe[2] is None else owners[recipe[2]]
-    if source is not None and type(source._state) is not Record:
+    if source is not None and not isinstance(source._state, Record):
         source._state = UNTRACKED  # It is no longer the only array on its memory.
     if kind == "tensor":
         return results[at]
