@@ -254,7 +254,8 @@ class TorchBackend(Backend):
         return tensor
 
     def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:
-        return torch.empty(shape, dtype=TO_TORCH[dtype], device=place.native_device)
+        # torch parses lengths that come one by one faster than a tuple of them.
+        return torch.empty(*shape or [()], dtype=TO_TORCH[dtype], device=place.native_device)
 
     def copy(self, native: Any, dtype: DType, place: Place) -> Any:
         return native.to(TO_TORCH[dtype], copy=True, memory_format=torch.contiguous_format)
