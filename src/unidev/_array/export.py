@@ -17,15 +17,8 @@ from unidev._exchange.lending import existing_record, native_writer
 from unidev._exchange.plan import SHARE, plan
 from unidev._exchange.transfer import announce, hand_over, private_copy
 from unidev._memory import cai, dlpack
-from unidev._memory.layout import Layout
 from unidev._memory.loans import StreamLoan, open_loan
 from unidev._observers import observers
-
-
-def memory_layout(array: UniArray) -> Layout:
-    """Orders nothing."""
-    native, place = unwrap(array)
-    return place.backend.layout(native, place)
 
 
 def owning_stream(array: UniArray) -> Stream:

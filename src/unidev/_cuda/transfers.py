@@ -52,24 +52,27 @@ class _StagedUpload:
         self._errors: list[BaseException] = []
 
     def run(self, leases: list[Lease]) -> None:
-        helpers = []
+        # Locks tell who is at work, because an interrupt makes `Thread.start` and `join` lose track of a thread.
+        working = [threading.Lock() for _ in leases[1:]]
         try:
-            for lease in leases[1:]:
-                helper = threading.Thread(target=self._stage, args=(lease,), name="unidev-upload")
-                helper.start()
-                helpers.append(helper)
+            for lease, lock in zip(leases[1:], working, strict=True):
+                threading.Thread(target=self._help, args=(lease, lock), name="unidev-upload").start()
             self._stage(leases[0])
-        finally:
-            self._offsets = iter(())
-            # The caller frees both ends once this returns, so not even an interrupt may leave a helper running.
-            while helpers:
-                try:
-                    helpers[-1].join()
-                    helpers.pop()
-                except BaseException as error:
-                    self._errors.append(error)
+        except BaseException as error:
+            self._errors.append(error)
+        # The caller frees both ends once this returns. A helper that has yet to start will find nothing to do.
+        while working:
+            try:
+                with working[-1]:
+                    working.pop()
+            except BaseException as error:
+                self._errors.append(error)
         if self._errors:
             raise self._errors[0]
+
+    def _help(self, lease: Lease, working: "threading.Lock") -> None:
+        with working:
+            self._stage(lease)
 
     def _stage(self, lease: Lease) -> None:
         cuda, stream = driver(), self._stream
