@@ -23,7 +23,9 @@ from tests.support.simulated.immutable import ImmutableFramework
 from tests.support.simulated.mutable import CuPyArray, MutableFramework, TorchArray
 from unidev._backends import jax as jax_backend
 from unidev._backends import jax_shares, registry
+from unidev._backends.bridging import Bridging
 from unidev._backends.indexing import indexing_of
+from unidev._bridge import call
 from unidev._cuda import driver, events, release, streams, transfers
 from unidev._exchange import copies
 from unidev._memory.loans import StreamLoan
@@ -100,6 +102,7 @@ def simulation(public_routes=False):
             patch.setitem(registry._backends, name, framework)
             registry.backend_of_type[framework.array_type] = framework
             indexing_of[framework] = framework.indexing
+        patch.setattr(call, "bridging_of", lambda backend: Bridging())
         _track_loans(patch, sim.loans)
         try:
             yield sim

@@ -63,3 +63,13 @@ def _ask(producer, **arguments):
 def take_dlpack(name, producer, **arguments):
     """The layout and the owner of an export, asked for from inside the package `name`, as its `from_dlpack` would."""
     return dlpack.consume(types.FunctionType(_ask.__code__, {"__name__": name})(producer, **arguments))
+
+
+class DisguisedProducer:
+    """Hides from unidev which framework is asking."""
+
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, **arguments):
+        return self.array.__dlpack__(**arguments)

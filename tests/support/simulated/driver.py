@@ -68,7 +68,6 @@ class SimulatedDriver:
         self.calls = collections.Counter()
         # Called with the name of each call, before it takes effect.
         self.hooks = []
-        self.host_waits = 0
         self.streams = {}
         # What has run, and the part of that which the host has seen. Only the second orders anything.
         self.finished, self.seen = Clock(), Clock()
@@ -81,6 +80,11 @@ class SimulatedDriver:
         self._thread = threading.local()
 
     # For tests
+
+    @property
+    def host_waits(self):
+        """How often the calling thread has waited for a GPU."""
+        return getattr(self._thread, "waits", 0)
 
     def new_stream(self, ordinal=0, name=None):
         """A non-blocking stream."""
@@ -154,7 +158,7 @@ class SimulatedDriver:
     def block_until(self, clock):
         with self.lock:
             self._refuse_during_capture("the host waits")
-            self.host_waits += 1
+            self._thread.waits = self.host_waits + 1
             self.finished.join(clock)
             self._see(clock)
 

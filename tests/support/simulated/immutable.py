@@ -13,6 +13,7 @@ import numpy as np
 
 from tests.support.simulated.arrays import SimulatedArray, arrays_in, as_values, take_dlpack, values_at
 from tests.support.simulated.driver import GPUS, Clock
+from tests.support.simulated.memory import extent
 from unidev._backends import jax as real
 from unidev._backends import jax_shares
 from unidev._backends.indexing import Indexing
@@ -56,7 +57,7 @@ class JaxArray(SimulatedArray):
         self.aval = SimpleNamespace(shape=self.shape, dtype=self.dtype)
         order = sorted(range(self.ndim), key=lambda axis: -self.strides[axis])
         self.format = SimpleNamespace(layout=SimpleNamespace(major_to_minor=order))
-        framework.live.add(self)
+        framework.live[id(self)] = self
 
     def alive(self):
         if self.is_deleted():
@@ -77,7 +78,8 @@ class JaxArray(SimulatedArray):
         return "gpu"
 
     def is_ready(self):
-        return self.framework.driver.memory.has_run(self.alive().definition)
+        with self.framework.driver.lock:
+            return self.framework.driver.memory.has_run(self.alive().definition)
 
     def unsafe_buffer_pointer(self):
         self.alive()
@@ -148,14 +150,14 @@ class ImmutableFramework(real.JaxBackend):
         super().__init__()
         self.driver, self.indexing = driver, _Indexing()
         self.gpus = [Gpu(driver, ordinal) for ordinal in range(GPUS)]
-        self.live = weakref.WeakSet()
+        self.live = weakref.WeakValueDictionary()
 
     def patches(self, public_routes):
         """Each module, name and value by which the real backend reaches this runtime."""
         module = _Overlay(
             jax,
             device_put=self.device_put,
-            live_arrays=lambda platform: [array for array in self.live if not array.is_deleted()],
+            live_arrays=self.live_arrays,
             dlpack=SimpleNamespace(from_dlpack=self.from_dlpack),
         )
         names = {
@@ -212,6 +214,10 @@ class ImmutableFramework(real.JaxBackend):
             self.driver.memory.keep_until_run(end, result.buffer.definition)
         return result
 
+    def live_arrays(self, platform):
+        arrays = [reference() for reference in self.live.valuerefs()]
+        return [array for array in arrays if array is not None and not array.is_deleted()]
+
     def from_dlpack(self, producer):
         gpu = self.gpus[producer.__dlpack_device__()[1]]
         handle = gpu.get_stream_for_external_ready_events()
@@ -226,11 +232,10 @@ class ImmutableFramework(real.JaxBackend):
         return JaxArray(self, values, gpu, Buffer(owner, definition))
 
     def _defined(self, values, owner, gpu, stream, reads, after):
-        result = JaxArray(self, values_at(owner.ptr, values.shape, values.dtype), gpu, Buffer(owner, None))
-        self.driver.memory.touch(stream, "an operation by jax", [a.extent for a in reads], [result.extent], after)
-        result.values[...] = values
-        result.buffer.definition = Clock(stream.clock)
-        return result
+        result = values_at(owner.ptr, values.shape, values.dtype)
+        self.driver.memory.touch(stream, "an operation by jax", [a.extent for a in reads], [extent(result)], after)
+        result[...] = values
+        return JaxArray(self, result, gpu, Buffer(owner, Clock(stream.clock)))
 
     # As a backend
 
