@@ -224,7 +224,8 @@ def end_borrow(p):
 
 def use_in_block(p):
     """An operation of unidev's on a borrowed array, on whichever stream is current."""
-    array = p.pick_array("borrowed")
+    # A JAX-backed wrapper keeps its value when shared memory is written, and so parts from its old pointer.
+    array = p.pick_array("borrowed", where=lambda array: array.wrapper is None or array.wrapper.backend != "jax")
     p.show(array.memory())
     p.say(f"asarray({array.name}) is {'updated' if array.writable else 'read'}")
     wrapped = ud.asarray(array.value) if array.wrapper is None else array.wrapper
