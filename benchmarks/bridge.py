@@ -73,8 +73,9 @@ def _rows_for(target, device, size):
         f"{target} body inside `jit` on the {'GPU' if on_gpu else 'CPU'}, {'64 MiB' if size == LARGE else '8 elements'}"
     )
     ours = _timed_step(ud.runs_on(target, returns=lambda x: x)(body), x)
-    number = 200 if on_gpu or size == SMALL else 3
-    mine, theirs = compare(ours, _timed_step(_by_hand(target, body, spec), x), number=number)
+    # Many short batches, since the time of one call drifts by more than the difference that is measured.
+    batches = {"number": 20, "repeats": 50} if on_gpu or size == SMALL else {"number": 2, "repeats": 5}
+    mine, theirs = compare(ours, _timed_step(_by_hand(target, body, spec), x), **batches)
     yield Row(what, mine, "hand-written `buffer_callback`", theirs, at_most=1.25)
     if on_gpu and size == LARGE:
         (theirs,) = compare(_timed_step(_through_the_host(target, body, spec), x), number=1, repeats=3)

@@ -94,8 +94,9 @@ def test_results_of_any_layout_and_origin(x, target):
 
 
 @pytest.mark.parametrize("target", FOREIGN)
-def test_dtypes_and_empty_arguments(caller, target):
-    values = [X.astype(dtype) for dtype in ("bool", "int8", "uint32", "float16", "bfloat16", "complex64")] + [X[:0]]
+@pytest.mark.parametrize("dtypes", ["bool int8 uint32 float16 complex64", "bfloat16"])
+def test_dtypes_and_empty_arguments(caller, target, dtypes):
+    values = [X.astype(dtype) for dtype in dtypes.split()] + [X[:0]]
     results = jax.jit(ud.runs_on(target, returns=like)(lambda arrays: arrays))([make(one, caller) for one in values])
     for result, expected in zip(results, values, strict=True):
         assert_same(result, expected)

@@ -68,6 +68,7 @@ class Bridging:
     """The defaults suit a framework with neither streams nor transforms."""
 
     differentiates = False
+    counts_writes = False
 
     def on_stream(self, place: Place, stream: Stream) -> Scope:
         """A scope in which the GPU of `place` and `stream` are the current ones."""
@@ -78,8 +79,8 @@ class Bridging:
         return contextlib.nullcontext
 
     def count_writes(self, arrays: Sequence[Any]) -> int:
-        """A number that grows when one of `arrays` is written, if the framework keeps one."""
-        return 0
+        """A number that grows when one of `arrays` is written. Asked only if `counts_writes`."""
+        raise NotImplementedError
 
     def linearize(
         self, function: FlatFunction, inputs: Sequence[Any], wanted: Sequence[bool]

@@ -1,40 +1,31 @@
 """CuPy's part in `runs_on`."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
+from cupy.cuda.runtime import getDevice
 
 from unidev._backends.base import Place
 from unidev._backends.bridging import Bridging, Scope
 from unidev._cuda.streams import Stream
 
-
-class _OnStream:
-    """Hot path."""
-
-    __slots__ = ("_device", "_stream")
-
-    def __init__(self, place: Place, stream: Stream) -> None:
-        self._device, self._stream = cupy.cuda.Device(place.ordinal), _as_cupy_stream(stream)
-
-    def __enter__(self) -> None:
-        self._device.__enter__()
-        self._stream.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self._stream.__exit__(*error)
-        self._device.__exit__(*error)
+_as_cupy_stream = functools.cache(cupy.cuda.Stream.from_external)
 
 
-@functools.cache
-def _as_cupy_stream(stream: Stream) -> Any:
-    return cupy.cuda.Stream.from_external(stream)
+@contextlib.contextmanager
+def _on_another_gpu(place: Place, stream: Any) -> Iterator[None]:
+    with cupy.cuda.Device(place.ordinal), stream:
+        yield
 
 
 class CuPyBridging(Bridging):
     def on_stream(self, place: Place, stream: Stream) -> Scope:
-        return _OnStream(place, stream)
+        """Hot path."""
+        native: Scope = _as_cupy_stream(stream)
+        return native if getDevice() == place.ordinal else _on_another_gpu(place, native)
 
 
 BRIDGING = CuPyBridging()

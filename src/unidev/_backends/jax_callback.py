@@ -13,7 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from unidev._backends.base import Place
 from unidev._backends.bridging import Spec, Step
 from unidev._cuda.streams import HOST, stream_at
-from unidev._memory import dlpack
+from unidev._memory import cai, dlpack
 
 _threads_in_callbacks: set[int] = set()
 
@@ -39,7 +39,8 @@ def compute_stream_handle(device: Any) -> int:
 
 def stage(name: str, step: Step, arrays: Sequence[Any], places: Mapping[int | None, Place]) -> list[Any]:
     """Make `step` part of the computation being traced. `places` has JAX's place for each ordinal."""
-    specs = [Spec(array.shape, array.dtype) for array in arrays]
+    specs, result_specs = [Spec(array.shape, array.dtype) for array in arrays], step.result_specs()
+    have_interface = all(cai.can_name(spec.dtype) for spec in (*specs, *result_specs))
 
     @functools.cache
     def runner(ordinal: int | None, handle: int) -> Callable[[Sequence[int]], None]:
@@ -52,14 +53,17 @@ def stage(name: str, step: Step, arrays: Sequence[Any], places: Mapping[int | No
         try:
             kind, number = results[0].__dlpack_device__()
             run = runner(None, 0) if kind == dlpack.CPU else runner(number, context.stream)
-            run([dlpack.peek(buffer.__dlpack__(), 0, 0)[0] for buffer in (*arguments, *results)])
+            if kind != dlpack.CPU and have_interface:  # It is quicker to read than a capsule.
+                run([buffer.__cuda_array_interface__["data"][0] for buffer in (*arguments, *results)])
+            else:
+                run([dlpack.peek(buffer.__dlpack__(), 0, 0)[0] for buffer in (*arguments, *results)])
         except Exception as error:
             # XLA passes on only the text.
             raise RuntimeError(f"{name} failed with {type(error).__name__}: {error}") from error
         finally:
             _threads_in_callbacks.discard(thread)
 
-    return list(buffer_callback(callback, step.result_specs(), vmap_method="sequential")(*arrays))
+    return list(buffer_callback(callback, result_specs, vmap_method="sequential")(*arrays))
 
 
 def is_running() -> bool:

@@ -107,6 +107,7 @@ def _random_states(tensors: Sequence[Any]) -> list[Any]:
 
 class TorchBridging(Bridging):
     differentiates = True
+    counts_writes = True
 
     def on_stream(self, place: Place, stream: Stream) -> Scope:
         return _OnStream(place, stream)

@@ -12,7 +12,7 @@ from unidev._backends.numpy import pointer_of
 from unidev._backends.registry import host_place
 from unidev._bridge.call import Call
 from unidev._bridge.eager import Work
-from unidev._cuda.streams import HOST, Stream, order
+from unidev._cuda.streams import HOST, Stream, is_idle, order
 from unidev._cuda.transfers import download, upload
 from unidev._errors import UnsupportedTypeError
 from unidev._exchange.transfer import hand_over
@@ -62,7 +62,8 @@ class InPlace:
             return
         # What the body closes over was written on its usual stream, and may be rewritten or freed there next.
         usual = self._place.current_stream()
-        order(stream, usual)
+        if not is_idle(usual):
+            order(stream, usual)
         try:
             with self._on_stream(self._place, stream):
                 self._run(view, pointers)

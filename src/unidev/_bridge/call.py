@@ -56,6 +56,7 @@ class Call:
         self.differentiates = self.bridging.differentiates
         self._has_caller = caller is not None
         self.crosses = caller is not None and not function.target.is_native_to(caller)
+        self._checks_writes = self.crosses and self.bridging.counts_writes
         self.fills_out = function.has_out and function.returns is not None and not self.backend.immutable
         if function.needs_out and not self.fills_out:
             raise TypeError(
@@ -85,9 +86,9 @@ class Call:
             self.declare([spec_of(array, place.backend) for array in inputs])
         if self.fills_out and not out:
             out = [place.backend.empty(spec.shape, spec.dtype, place) for spec in self.result_specs or ()]
-        writes = self.bridging.count_writes(inputs) if self.crosses else 0
-        outputs: list[Any] = self.target.show([*inputs, *out], place, lambda shown: self._run_body(shown, place, out))
-        if self.crosses and self.bridging.count_writes(inputs) != writes:
+        writes = self.bridging.count_writes(inputs) if self._checks_writes else 0
+        outputs: list[Any] = self.target.show([*inputs, *out], place, self._run_body, out)
+        if self._checks_writes and self.bridging.count_writes(inputs) != writes:
             raise RuntimeError(
                 f"{self.function.name} wrote to an argument, whose memory is its caller's; work on a clone() of it"
             )
@@ -166,15 +167,13 @@ class Call:
         zeros = [place.ops["zeros_like"](output) for output in compress(outputs, unused)]
         specs = {index: spec_of(inputs[index], place.backend) for index in compress(range(len(inputs)), wanted)}
         arrays = [*inputs, *outputs, *substitute(cotangents, unused, zeros)]
-        gradients: list[Any] = self.target.show(
-            arrays, place, lambda shown: self._run_vjp(shown[: len(inputs)], shown[len(inputs) :], specs, place)
-        )
+        gradients: list[Any] = self.target.show(arrays, place, self._run_vjp, len(outputs), specs)
         return gradients
 
-    def _run_vjp(self, inputs: Sequence[Any], rest: Sequence[Any], specs: dict[int, Spec], place: Place) -> list[Any]:
-        """`rest` is the outputs and then their cotangents; `specs` has the inputs whose gradients are wanted."""
+    def _run_vjp(self, shown: Sequence[Any], place: Place, count: int, specs: dict[int, Spec]) -> list[Any]:
+        """`shown` is the inputs, `count` outputs and their cotangents; `specs` has the inputs that want a gradient."""
         assert self.function.vjp is not None
-        arguments, count = array_arguments(self._bound), len(rest) // 2
+        arguments, inputs, rest = array_arguments(self._bound), shown[: -2 * count], shown[-2 * count :]
         results = self.results if isinstance(self.results, tuple | list) else (self.results,)
         returned = self.function.vjp(
             trees.fill(arguments, inputs),

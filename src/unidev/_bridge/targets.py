@@ -32,9 +32,9 @@ class BodyTarget:
     def place_near(self, origin: Place | None) -> Place:
         return resolve_place(self._device, origin)
 
-    def show(self, arrays: Sequence[Any], place: Place, use: Callable[[Sequence[Any]], Any]) -> Any:
-        """Call `use` with the body's form of arrays at `place`. Its work follows and precedes the current stream's."""
-        return use(arrays)
+    def show(self, arrays: Sequence[Any], place: Place, use: Callable[..., Any], *more: Any) -> Any:
+        """`use(arrays, place, *more)` with the body's form of the arrays, in the order of the current stream."""
+        return use(arrays, place, *more)
 
 
 class NumbaTarget(BodyTarget):
@@ -59,11 +59,11 @@ class NumbaTarget(BodyTarget):
             )
         return resolve_place(backend.name, origin)
 
-    def show(self, arrays: Sequence[Any], place: Place, use: Callable[[Sequence[Any]], Any]) -> Any:
+    def show(self, arrays: Sequence[Any], place: Place, use: Callable[..., Any], *more: Any) -> Any:
         if place.ordinal is None:
-            return use(arrays)
+            return use(arrays, place, *more)
         try:
-            return use([None if array is None else to(array, "numba") for array in arrays])
+            return use([None if array is None else to(array, "numba") for array in arrays], place, *more)
         finally:
             order(place.current_stream(), stream_at(LEGACY, place.ordinal))
 
