@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from unidev._array.array import UniArray
 from unidev._array.state import UNEXPOSED, UNTRACKED, Derived, Shared, State
 from unidev._backends.base import Backend, Place
@@ -45,6 +47,8 @@ def wrap_result(native: Any, place: Place, stream: Stream) -> UniArray:
         array = wrap_private(native, place, place.current_stream())
         follow_share(array)
         return array
+    if isinstance(native, np.generic):
+        return wrap_private(np.asarray(native), place, stream)
     if type(native) is not place.array_type:
         native = admit(native)[0]
     array = wrap_private(native, place, stream)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 from unidev._backends.base import Place
 from unidev._backends.indexing import Indexing
@@ -234,7 +234,7 @@ class JaxIndexing(Indexing):
         if any(isinstance(array, _Tracer) for array in arrays):
             return [_uncommitted(native) for native in natives]
         if not place.sharded:
-            target = SingleDeviceSharding(place.native_device)
+            target = make_single_device_sharding(place.native_device)
         else:
             target = next(filter(_is_sharded, arrays)).sharding
             target = NamedSharding(target.mesh, PartitionSpec())

@@ -72,6 +72,8 @@ class _Shadow(np.ndarray[Any, Any]):
         try:
             return super().reshape(*shape, **{**options, "copy": False})
         except ValueError:
+            if options.get("copy") is False:
+                raise
             raise _NoViewError from None
 
     def _half(self, part: str) -> Any:
