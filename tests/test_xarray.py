@@ -15,6 +15,7 @@ COMPUTATIONS = {
     "mean": lambda a: a.mean("time"),
     "mean with NaN": lambda a: a.mean("time", skipna=False),
     "std": lambda a: a.std("time", ddof=1),
+    "std with NaN": lambda a: a.std("time", ddof=1, skipna=False),
     "std of all": lambda a: a.std(),
     "sum": lambda a: a.sum("place"),
     "max": lambda a: a.max("time"),
