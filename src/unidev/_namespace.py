@@ -90,23 +90,25 @@ def _bound(member: Any, place: Place, name: str) -> Any:
         return _Extension(member, place, name)
     if not callable(member) or member.__name__ in _NEED_NO_DEVICE:
         return member
-    name = member.__name__
-    function: _Function
+    return functools.update_wrapper(_bound_function(member, place), member, updated=())
+
+
+def _bound_function(function: _Function, place: Place) -> _Function:
+    name = function.__name__
     if name == "__array_namespace_info__":
-        function = lambda: Info(place)  # noqa: E731
-    elif name == "result_type":
-        function = lambda *items: result_type_at(place, items)  # noqa: E731
-    elif name in ("asarray", "from_dlpack"):
-        function = _converting(member, place)
-    elif name in _MAKE_ARRAYS:
-        function = _making(member, place)
-    elif member.__module__ == elementwise_unary.__name__:
-        function = _unary(name, _computing(member, place))
-    elif member.__module__ == elementwise_binary.__name__:
-        function = binary_at(place, name, _binary(name, _computing(member, place)))
-    else:
-        function = _computing(member, place)
-    return functools.update_wrapper(function, member, updated=())
+        return lambda: Info(place)
+    if name == "result_type":
+        return lambda *items: result_type_at(place, items)
+    if name in ("asarray", "from_dlpack"):
+        return _converting(function, place)
+    if name in _MAKE_ARRAYS:
+        return _making(function, place)
+    general = _computing(function, place)
+    if function.__module__ == elementwise_unary.__name__:
+        return _unary(name, general)
+    if function.__module__ == elementwise_binary.__name__:
+        return binary_at(place, name, _binary(name, general))
+    return general
 
 
 def _unary(name: str, general: _Function) -> _Function:

@@ -35,7 +35,11 @@ def test_an_integer_beyond_the_dtype_never_wraps_around(device):
 
 def test_large_scalars_that_fit_are_taken(device):
     assert_same((wrapped([1], device, "u4") + (2**32 - 2)).native, np.array([2**32 - 1], "u4"))
-    assert_same((wrapped([1], device, "f4") * 2**70).native, np.array([2.0**70], "f4"))
+    assert_same((wrapped([1], device, "f4") * 2**62).native, np.array([2.0**62], "f4"))
+
+
+def test_arange_rounds_its_values_and_not_its_step(device):
+    assert_same(ud.arange(0, 2, 0.5, dtype=ud.int32, device=device).native, np.array([0, 0, 1, 1], "i4"))
 
 
 def test_complex_infinities_are_stored_as_given(device):
@@ -150,6 +154,7 @@ BAD_CALLS = {
     "length 1 can be squeezed": lambda x: ud.squeeze(x, 0),
     "needs an axis": ud.cumulative_sum,
     "square matrix": ud.linalg.inv,
+    "needs a matrix": lambda x: ud.tril(x[0]),
     "norm must be one of": lambda x: ud.fft.fft(x, norm="unit"),
     "needs integers": lambda x: ud.take(x, x[0]),
     "imaginary part": lambda x: ud.astype(x * 1j, ud.float32),

@@ -19,6 +19,8 @@ _watchers: list[_Watcher] = []
 def binary_at(place: Place, name: str, general: _Binary) -> _Binary:
     """What `general` does, with no call but the backend's own when both operands are at `place` and in order."""
     compute, array_type, current_stream = place.ops[name], place.array_type, place.current_stream
+    # A mend may name the backend's own function, and the dtypes for which that is right if both operands have one.
+    direct, dtypes = getattr(compute, "direct", (None, ()))
     fixed_stream = HOST if place.ordinal is None else None
 
     def shortcut(x1: Any, x2: Any, /) -> UniArray:
@@ -29,10 +31,14 @@ def binary_at(place: Place, name: str, general: _Binary) -> _Binary:
             if (first is stream or first._reads_freely is stream) and (
                 second is stream or second._reads_freely is stream
             ):
+                left, right = x1._native, x2._native
                 try:
-                    native = compute(x1._native, x2._native)
+                    if direct is not None and (dtype := left.dtype) is right.dtype and dtype in dtypes:
+                        native = direct(left, right)
+                    else:
+                        native = compute(left, right)
                 except Exception as error:
-                    native = retried(error, compute, x1._native, x2._native)
+                    native = retried(error, compute, left, right)
                 if type(native) is not array_type:
                     return wrap_result(native, place, stream)
                 result = _new(UniArray)

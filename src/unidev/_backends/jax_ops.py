@@ -86,7 +86,7 @@ def _full(shape: tuple[int, ...], value: Any, dtype: DType) -> Any:
 def _arange(start: float, stop: float, step: float, dtype: DType) -> Any:
     if start == 0 and step == 1 and type(stop) is int:
         return jnp.arange(stop, dtype=dtype)
-    return jnp.asarray(np.arange(start, stop, step, dtype))
+    return jnp.asarray(np.arange(start, stop, step, dtype=dtype))
 
 
 def _indices(function: _Function) -> _Function:
@@ -126,6 +126,7 @@ MENDS: dict[str, _Function] = {
     "default_dtype": _default_dtype,
     "promote_types": jnp.promote_types,
     "divide": _divide,
+    "sign": jax.jit(lambda x: jnp.where(x == 0, 0, jnp.sign(x)), inline=True),  # JAX keeps the sign of a zero.
     "clip": clip_with(_BINARY["maximum"], _BINARY["minimum"]),
     "where": lambda condition, x1, x2: jnp.where(condition, _typed(x1, x2), _typed(x2, x1)),
     "arange": _creation(_arange),

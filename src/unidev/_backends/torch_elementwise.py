@@ -18,7 +18,7 @@ _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64
 _COMPUTABLE = _FLOATS.union(TO_TORCH[dtype] for dtype in STANDARD).difference(SIGNED_TWIN)
 # Every floating dtype holds a scalar below this. torch refuses some larger ones, where NumPy rounds to infinity.
 _MODEST = 60_000
-_REFLECTED = {"add": Tensor.add, "multiply": Tensor.mul, "subtract": torch.rsub}
+_REFLECTED = {"add": torch.add, "multiply": torch.mul, "subtract": torch.rsub}
 _PROMOTIONS = {
     (TO_TORCH[first], TO_TORCH[second]): TO_TORCH[result]
     for first in STANDARD
@@ -108,6 +108,7 @@ def _binary(name: str, function: _Function, on_unsigned: _Function | None, *, ta
         x1, x2 = promoted((x1, x2), least_rank)
         return on_unsigned(x1, x2) if on_unsigned is not None and x1.dtype in SIGNED_TWIN else function(x1, x2)
 
+    binary.direct = function, direct  # type: ignore[attr-defined]
     return binary
 
 
@@ -135,6 +136,12 @@ def _round(x: Any) -> Any:
     return torch.complex(x.real.round(), x.imag.round()) if x.is_complex() else x.round()
 
 
+def _expm1(x: Any) -> Any:
+    result = torch.expm1(x)
+    # Adding 0 clears the sign of a zero.
+    return torch.complex(result.real + 0.0, result.imag) if result.is_complex() else result
+
+
 def _sign(x: Any) -> Any:
     if x.dtype in SIGNED_TWIN:
         return x.to(torch.bool).to(x.dtype)
@@ -148,15 +155,15 @@ def _where(condition: Any, x1: Any, x2: Any) -> Any:
 
 
 _WRAPPING = {
-    "add": Tensor.add,
-    "subtract": Tensor.sub,
-    "multiply": Tensor.mul,
-    "bitwise_and": Tensor.bitwise_and,
-    "bitwise_or": Tensor.bitwise_or,
-    "bitwise_xor": Tensor.bitwise_xor,
-    "bitwise_left_shift": Tensor.bitwise_left_shift,
+    "add": torch.add,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "bitwise_and": torch.bitwise_and,
+    "bitwise_or": torch.bitwise_or,
+    "bitwise_xor": torch.bitwise_xor,
+    "bitwise_left_shift": torch.bitwise_left_shift,
 }
-_COMPARING = dict(zip(COMPARISONS, (Tensor.eq, Tensor.ne, Tensor.lt, Tensor.le, Tensor.gt, Tensor.ge), strict=True))
+_COMPARING = dict(zip(COMPARISONS, (torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge), strict=True))
 _FLOATING = "atan2 copysign hypot logaddexp nextafter".split()
 _maximum = _binary("maximum", torch.maximum, unsigned.choosing(torch.maximum), takes_scalar=False)
 _minimum = _binary("minimum", torch.minimum, unsigned.choosing(torch.minimum), takes_scalar=False)
@@ -175,7 +182,7 @@ ELEMENTWISE: dict[str, _Function] = {
     **{name: _binary(name, getattr(torch, name), None, takes_scalar=False) for name in _FLOATING},
     **{name: _logical(getattr(torch, name)) for name in ("logical_and", "logical_or", "logical_xor")},
     **{name: _rounding(getattr(torch, name)) for name in ("ceil", "floor", "trunc")},
-    "divide": _binary("divide", Tensor.div, None),
+    "divide": _binary("divide", torch.div, None),
     "floor_divide": _binary("floor_divide", torch.floor_divide, unsigned.floor_divide),
     "remainder": _binary("remainder", torch.remainder, unsigned.remainder),
     "pow": _binary("pow", torch.pow, unsigned.power),
@@ -187,6 +194,7 @@ ELEMENTWISE: dict[str, _Function] = {
     "abs": _abs,
     "bitwise_invert": unsigned.on_bits(torch.bitwise_not),
     "conj": lambda x: x.conj_physical() if x.is_complex() else x.clone(),
+    "expm1": _expm1,
     "logical_not": lambda x: bits(x).logical_not(),
     "negative": unsigned.on_bits(torch.neg),
     "positive": torch.clone,

@@ -119,6 +119,6 @@ MENDS: dict[str, _Function] = {
     "take": on_bits(_take),
     "take_along_axis": on_bits(_take_along_axis),
     "tile": on_bits(torch.tile),
-    "has_special": lambda name: hasattr(torch.special, _SPECIAL_NAMES.get(name, name)),
+    "has_special": lambda name: name in _SPECIAL_NAMES or hasattr(torch.special, name),
     "special": _special,
 }

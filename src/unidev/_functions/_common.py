@@ -76,7 +76,7 @@ def as_number(value: Any) -> Any:
 
 def as_integers(values: Any) -> tuple[int, ...]:
     """A shape or some axes, given as one integer or as several."""
-    if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0):
+    if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) > 0:
         return tuple([value if type(value) is int else operator.index(value) for value in values])
     return (operator.index(values),)
 

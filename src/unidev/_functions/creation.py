@@ -23,6 +23,7 @@ from unidev._functions._common import (
     require_choice,
     together,
 )
+from unidev._functions.linear_algebra import as_matrices
 from unidev._functions.manipulation import broadcast_to, reshape
 
 
@@ -81,6 +82,8 @@ def arange(
             return create("empty", place, wanted, (0,))
         require_room(first, wanted, place)
         require_room(first + (count - 1) * stride, wanted, place)
+    elif wanted.kind in "iu":  # NumPy would round the step.
+        return cast(create("arange", place, default_dtype(2, place), first, end, stride), wanted)
     return create("arange", place, wanted, first, end, stride)
 
 
@@ -171,12 +174,12 @@ def ones_like(x: AnyArray, /, *, dtype: DTypeLike | None = None, device: DeviceL
 
 def tril(x: AnyArray, /, *, k: int = 0) -> UniArray:
     """Each matrix, with zeros above the diagonal that lies `k` above the main one."""
-    return apply("tril", x, k=k)
+    return apply("tril", as_matrices(x, "tril"), k=k)
 
 
 def triu(x: AnyArray, /, *, k: int = 0) -> UniArray:
     """Each matrix, with zeros below the diagonal that lies `k` above the main one."""
-    return apply("triu", x, k=k)
+    return apply("triu", as_matrices(x, "triu"), k=k)
 
 
 def zeros(shape: Axes, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> UniArray:

@@ -13,11 +13,9 @@ def _pick(name: str, x: UniArray, indices: UniArray, axis: int) -> UniArray:
     def pick(place: Place, native: Any, positions: Any) -> Any:
         return place.ops[name](native, positions, axis=axis)
 
-    result: UniArray
-    if indices._place.backend.is_traced(indices._native):
-        result = dispatch.run(pick, (x, indices))
-    else:
-        result = dispatch.run(pick, (x, keys.index_for(x, indices, axis)), at=x._place)
+    traced = indices._place.backend.is_traced(indices._native)
+    operands = (x, indices if traced else keys.index_for(x, indices, axis))
+    result: UniArray = dispatch.run(pick, operands, at=None if traced else x._place)
     return result
 
 

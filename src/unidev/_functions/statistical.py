@@ -21,7 +21,7 @@ from unidev._functions._common import (
 )
 from unidev._functions.manipulation import reshape
 
-_UNSIGNED_OF_SIZE = {4: np.dtype("uint32"), 8: np.dtype("uint64")}
+_UNSIGNED_OF_SIZE: dict[int, DType] = {4: np.dtype("uint32"), 8: np.dtype("uint64")}
 
 
 def _accumulator(x: UniArray, dtype: DTypeLike | None) -> DType:
