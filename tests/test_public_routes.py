@@ -1,5 +1,6 @@
 """Each private entry point that a backend uses for speed has a public route behind it, which must work too."""
 
+import importlib
 import itertools
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import unidev as ud
-from tests.support.arrays import GPU_NAMES, HOST_NAMES, assert_same, make, param, pointer
+from tests.support.arrays import GPU_NAMES, HOST_NAMES, assert_same, has_gpu, make, param, pointer
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +18,8 @@ def public_routes(monkeypatch):
     from unidev._backends import torch as torch_backend
     from unidev._memory import dlpack
 
+    if has_gpu():
+        monkeypatch.setattr("unidev._backends.cupy._array_on", importlib.import_module("cupy").ndarray)
     monkeypatch.setattr(dlpack, "_tensor_in", dlpack._tensor_by_call)
     monkeypatch.setattr(numpy_backend, "pointer_of", numpy_backend._pointer_from_interface)
     monkeypatch.setattr(torch_backend, "_import_capsule", torch.from_dlpack)

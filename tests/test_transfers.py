@@ -89,7 +89,7 @@ def test_pinned_memory_is_host_memory():
 
     values = np.arange(16, dtype=np.float32)
     tensor = torch.from_numpy(values).pin_memory()
-    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    pinned = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     for x in (tensor, jax.device_put(values, pinned)):
         assert pointer(ud.to(x, "numpy", copy=False)) == pointer(x)
         for target in ("numpy", "cupy", "torch:cuda", "torch:cpu", "jax:cuda", "jax:cpu"):

@@ -1,6 +1,7 @@
 """`borrow`: native access for the length of a block, ordered both ways."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,13 +62,18 @@ def _borrow(x: Any, target: Any, write: bool, stream: Any) -> Iterator[Any]:
         scope = _writing_new_value(x, native, origin, place, on)
     else:
         scope = _writing(native, origin, place, on)
-    with scope as view:
-        if target is not None:
-            yield view
-        elif place.backend.immutable:
-            yield wrap(view, place)
-        else:
-            yield wrap(view, place, on)
+    is_exiting = sys.is_finalizing
+    try:
+        with scope as view:
+            if target is not None:
+                yield view
+            elif place.backend.immutable:
+                yield wrap(view, place)
+            else:
+                yield wrap(view, place, on)
+    except Exception:
+        if not is_exiting():  # A borrow left open at exit is closed after the modules that it needs have gone.
+            raise
 
 
 def _mutable_place_beside(origin: Place) -> Place:

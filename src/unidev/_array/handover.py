@@ -60,7 +60,13 @@ def to(x: Any, target: Any, *, dtype: Any = None, copy: bool | None = None, stre
         place = origin.targets.get(target)
         if place is not None:
             return hand_over(native, origin, place, None if dtype is None else as_dtype(dtype), copy, stream)
+    elif type(x) is UniArray and copy is not False and type(target) is str and target in x._place.targets:
+        native, origin = unwrap(x)
+        return hand_over(native, origin, resolve_place(target, origin), _optional_dtype(dtype), copy, stream)
+    return _to_in_general(x, target, dtype, copy, stream)
 
+
+def _to_in_general(x: Any, target: Any, dtype: Any, copy: bool | None, stream: Any) -> Any:
     def one(item: Any) -> Any:
         route = route_for(item, target)
         if route is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cupy
+from cupy import ndarray
 from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
 from cupy.cuda.memory import PooledMemory
 
@@ -19,6 +20,17 @@ from unidev._memory.owners import anchored, find_anchored
 from unidev._memory.record import Record
 
 _HOLDS = _dtypes.membership(_dtypes.NAMES.difference(_dtypes.FLOAT8_NAMES))
+
+
+def _array_without_wrappers(shape: tuple[int, ...], dtype: DType, memory: Any, strides: tuple[int, ...]) -> Any:
+    """`cupy.ndarray(...)` without its two layers of Python, which take a third of its time."""
+    array = _new_array(ndarray)
+    array._init(shape, dtype, memory, strides)
+    return array
+
+
+_new_array = cupy.ndarray.__mro__[1].__new__
+_array_on = _array_without_wrappers if hasattr(cupy.ndarray, "_init") else cupy.ndarray
 
 
 def _current_stream_getter(ordinal: int) -> Callable[[], Stream]:
@@ -66,7 +78,7 @@ class CuPyBackend(Backend):
         return Target("cupy", "cuda", device.id) if isinstance(device, cupy.cuda.Device) else None
 
     def admit(self, native: Any) -> tuple[Any, Place]:
-        if type(native) is not cupy.ndarray:
+        if type(native) is not ndarray:
             native = native.view(type=cupy.ndarray)
         if not _HOLDS[native.dtype]:
             raise _dtypes.unsupported(native.dtype)
@@ -114,7 +126,7 @@ class CuPyBackend(Backend):
             low, high = layout.extent()
         memory = _LentMemory(low, high - low, None, place.ordinal)
         memory.loan = loan
-        return cupy.ndarray(shape, layout.dtype, MemoryPointer(memory, ptr - low), layout.strides)
+        return _array_on(shape, layout.dtype, MemoryPointer(memory, ptr - low), layout.strides)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:
         return self._on(place, cupy.ndarray)(shape, dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxlib import _jax
 
 from unidev import _dtypes
@@ -73,8 +74,6 @@ def _public_export(array: Any, stream: int | None) -> Any:
 
 _import_capsule = _private_import if hasattr(_jax, "dlpack_managed_tensor_to_buffer") else _public_import
 _export_capsule = getattr(_jax, "buffer_to_dlpack_managed_tensor", _public_export)
-
-_sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
 
 # The barrier keeps `jit` from handing its argument back as it is.
 _copy = jax.jit(lambda x, dtype: jax.lax.optimization_barrier(x.astype(dtype)), static_argnums=1)
@@ -166,7 +165,7 @@ class JaxBackend(Backend):
         return place
 
     def is_traced(self, native: Any) -> bool:
-        return isinstance(native, jax.core.Tracer)
+        return isinstance(native, Tracer)
 
     def check_can_leave(self, native: Any) -> None:
         if self.is_traced(native):
@@ -276,7 +275,9 @@ class JaxBackend(Backend):
         if self.is_traced(native):
             return jax.device_put(native, place.native_device)
         with self.untraced():
-            return jax.device_put(native, _sharding_on(place.native_device), may_alias=False)
+            return jax.device_put(
+                native, jax.sharding.make_single_device_sharding(place.native_device), may_alias=False
+            )
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)

@@ -137,9 +137,12 @@ def watch(array: Any, holder: Holder) -> Record | None:
 
 def _pointer_if_free(array: Any) -> int:
     """The array's address, or 0 if it has none or the CPU would have to wait for it, as it never does for a share."""
-    if array.is_deleted() or len(array.sharding.device_set) > 1 or not (array.is_ready() or array.platform() != "cpu"):
+    try:
+        if array.is_deleted() or len(array.sharding.device_set) > 1:
+            return 0
+        return int(array.unsafe_buffer_pointer()) if array.is_ready() or array.platform() != "cpu" else 0
+    except RuntimeError:  # Another thread has just deleted or donated it.
         return 0
-    return int(array.unsafe_buffer_pointer())
 
 
 @functools.cache

@@ -59,7 +59,7 @@ class NumPyBackend(Backend):
         return self._place
 
     def admit(self, native: Any) -> tuple[Any, Place]:
-        if type(native) is not np.ndarray:
+        if type(native) is not self.array_type:
             if isinstance(native, np.ma.MaskedArray):
                 raise UnsupportedTypeError(
                     "this is a masked array, and its mask would be lost; pass x.filled(value), or x.data and x.mask"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, from_numpy, strided
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
@@ -140,7 +141,7 @@ class TorchBackend(Backend):
 
     def admit(self, native: Any) -> tuple[Any, Place]:
         """Hot path."""
-        if native.layout is not torch.strided or native.is_nested or type(native) is not torch.Tensor:
+        if native.layout is not strided or native.is_nested or type(native) is not Tensor:
             _check_is_plain(native)
         if native.dtype not in _NAMES:
             if native.is_quantized:
@@ -243,14 +244,15 @@ class TorchBackend(Backend):
     def view(self, layout: Layout, loan: Loan, place: Place) -> Any:
         """Hot path."""
         array = layout.array
-        tensor = _import_capsule(legacy_capsule(layout, loan)) if array is None else torch.from_numpy(array)
+        tensor = _import_capsule(legacy_capsule(layout, loan)) if array is None else from_numpy(array)
         try:
             tensor.untyped_storage()._unidev = loan
         except RuntimeError:  # Under a torch.func transform even a new tensor is wrapped.
             tensor = torch.func.debug_unwrap(tensor)
             tensor.untyped_storage()._unidev = loan
-        if not loan.record.immutable:
-            loan.record.add_guest(id(tensor), _TensorGuest(tensor))
+        record = loan.record
+        if not record.immutable:
+            record.add_guest(id(tensor), _TensorGuest(tensor))
         return tensor
 
     def empty(self, shape: tuple[int, ...], dtype: DType, place: Place) -> Any:

@@ -5,6 +5,7 @@ import struct
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from unidev._dtypes import DType
 from unidev._memory.layout import ADDRESS_LIMIT, Layout
@@ -50,4 +51,4 @@ def host_view(layout: Layout, keeper: object) -> np.ndarray[Any, Any]:
     array = carrier(layout, layout.dtype, keeper)
     if layout.readonly:
         array.setflags(write=False)
-    return array.view(np.ndarray)
+    return array.view(ndarray)

@@ -6,6 +6,7 @@ written in Python would turn pending exceptions into `SystemError` and crash at 
 
 import ctypes
 import struct
+import threading
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,7 @@ class ConsumedTensor:
     """Owns what a capsule held, and calls the producer's deleter when it goes."""
 
     _deleter: Any = None
+    _thread = threading.local()
 
     def take(self, capsule: Any, name: bytes, address: int, deleter: int) -> None:
         self._address, free = address, _Deleter(deleter) if deleter else None
@@ -124,8 +126,20 @@ class ConsumedTensor:
             self._deleter = free
 
     def __del__(self) -> None:
-        if self._deleter is not None:
-            self._deleter(self._address)
+        if self._deleter is None:
+            return
+        # A deleter may free the tensor before it in a long chain, so the outermost finalizer calls them all in turn.
+        due = getattr(self._thread, "due", None)
+        if due is not None:
+            due.append((self._deleter, self._address))
+            return
+        self._thread.due = due = [(self._deleter, self._address)]
+        try:
+            while due:
+                deleter, address = due.pop()
+                deleter(address)
+        finally:
+            self._thread.due = None
 
 
 def ordinal_of(device_type: int, device_id: int) -> int | None:

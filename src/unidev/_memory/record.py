@@ -105,6 +105,9 @@ class Record:
             self.hold_back_loans(stream, wrote)
             if stream not in self._lent:  # Otherwise the end of that loan comes later, and holds the memory.
                 self.retire(stream, keeper)
+                if not wrote and len(self.readers) >= _MOST_STREAMS and not is_capturing(stream):
+                    # Other threads' reads may have taken this one over before its kernel was queued.
+                    self.readers = _including(self.readers, stream)
 
     def hold_back_loans(self, stream: Stream, wrote: bool) -> None:
         """Make the native users of open loans follow the work on `stream`, where they could conflict with it."""
