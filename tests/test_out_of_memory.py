@@ -201,23 +201,31 @@ ON_A_GPU = """
 """
 
 JAX_ON_A_GPU = """
-    import jax, cupy, numpy as np, torch
+    import sys
+    import jax, cupy, numpy as np
     import unidev as ud
-    from tests.support.races import stall
     from unidev._cuda import release
 
-    side, x = cupy.cuda.Stream(non_blocking=True), ud.to_device(np.ones(8, np.float32), "jax:cuda")
-    view = ud.to(cupy.ones(2**20), "cupy", stream=side)
-    stall(side, 1)
-    side.synchronize()
-    stall(side, 500)
-    del view
-    assert release.is_holding()
-    try:
-        ud.zeros(2**28, dtype=x.dtype, device=x.device).synchronize()
-    except Exception as error:
-        print("RESOURCE_EXHAUSTED" in str(error), release.is_holding())
-    print(ud.to(x + x, "numpy").sum(), cupy.get_default_memory_pool().total_bytes() < 2**22)
+    def outcome(work):
+        try:
+            work()
+        except Exception as error:
+            return "RESOURCE_EXHAUSTED" in str(error) or repr(error)
+        return "no error"
+
+    N, x = 2**26, ud.to_device(np.ones(8, np.float32), "jax:cuda")
+    if sys.argv[1] == "operation":
+        # JAX allocates after the call has returned, so the result stands for the error.
+        failed = ud.zeros(N, dtype=x.dtype, device=x.device)
+        uses = [ud.UniArray.synchronize, *(lambda x, name=name: ud.to(x, name) for name in ("cupy", "numpy"))]
+        print(*(outcome(lambda: use(failed)) for use in uses))
+    else:
+        cycle = [ud.asarray(cupy.ones(2**20))]
+        cycle.append(cycle)
+        del cycle
+        print(outcome(lambda: ud.to(np.ones(N, np.float32), x.device)))
+        print(cupy.get_default_memory_pool().total_bytes() == 0, not release.leaked)
+    print(ud.to(x + x, "numpy").sum())
 """
 
 
@@ -227,5 +235,7 @@ def test_out_of_memory_in_the_allocators_of_cupy_and_torch():
 
 
 @pytest.mark.gpu
-def test_out_of_memory_in_the_allocator_of_jax():
-    assert output_of(JAX_ON_A_GPU, XLA_PYTHON_CLIENT_MEM_FRACTION="0.004").split() == ["True", "False", "16.0", "True"]
+@pytest.mark.parametrize("kind", ["operation", "upload"])
+def test_out_of_memory_in_the_allocator_of_jax(kind):
+    output = output_of(JAX_ON_A_GPU, kind, XLA_PYTHON_CLIENT_MEM_FRACTION="0.001")
+    assert output.split() == ["True", "True", "True", "16.0"], output
