@@ -61,7 +61,7 @@ def test_exit_with_loans_open_is_silent(devices):
 def test_an_uncaught_exception_with_loans_open_is_all_that_is_reported():
     done = run_program(OPEN_LOANS, "numpy torch:cpu jax:cpu", "exception")
     assert (done.returncode, done.stderr.count("Traceback")) == (1, 1), done.stderr
-    assert done.stderr.endswith("ArithmeticError: the user's own\n")
+    assert done.stderr.endswith("ArithmeticError: the user's own\n"), done.stderr
 
 
 FORKING = """
