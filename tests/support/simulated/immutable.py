@@ -159,6 +159,7 @@ class ImmutableFramework(real.JaxBackend):
             device_put=self.device_put,
             live_arrays=self.live_arrays,
             dlpack=SimpleNamespace(from_dlpack=self.from_dlpack),
+            sharding=SimpleNamespace(make_single_device_sharding=lambda gpu: gpu),
         )
         names = {
             "jax": module,
@@ -166,7 +167,6 @@ class ImmutableFramework(real.JaxBackend):
             "_jax": SimpleNamespace(dlpack_managed_tensor_to_buffer=self._import),
             "_import_capsule": real._public_import if public_routes else real._private_import,
             "_export_capsule": real._public_export,
-            "_sharding_on": lambda gpu: gpu,
             "_copy": lambda array, dtype: self.compute(lambda values: values.astype(dtype), array),
             "_redefine": lambda array: self.compute(np.copy, array, donate=True),
         }
