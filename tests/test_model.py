@@ -7,7 +7,6 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
-import torch
 from hypothesis import stateful, strategies
 
 import unidev as ud
@@ -16,6 +15,7 @@ from tests.support.model import mutants, steps
 from tests.support.model.on_simulation import run_seed, simulated_program
 from tests.support.model.program import MUTABLE
 from tests.support.simulated import simulation
+from tests.support.simulated.driver import SimulatedDriver
 from unidev._cuda.driver import driver
 
 CHOICES = strategies.binary(min_size=steps.CHOICES, max_size=steps.CHOICES)
@@ -66,6 +66,13 @@ def test_the_state_machine():
     stateful.run_state_machine_as_test(Programs, settings=hypothesis.settings(max_examples=150, stateful_step_count=40))
 
 
+def test_the_state_machine_finds_a_race_when_no_stream_waits(monkeypatch):
+    monkeypatch.setattr(SimulatedDriver, "wait", lambda *_: None)
+    settings = hypothesis.settings(phases=[hypothesis.Phase.generate], report_multiple_bugs=False)
+    with pytest.raises(AssertionError, match=r"race|freed early"):
+        stateful.run_state_machine_as_test(Programs, settings=settings)
+
+
 def test_a_thousand_seeded_programs():
     for seed in range(1000):
         run_seed(seed)
@@ -84,9 +91,11 @@ def test_programs_on_one_stream_record_no_event(stream):
         assert calls["record"] == 0, "\n".join(program.lines)
 
 
-def snapshot_of_shared_host_memory_is_taken_at_the_call():
+def test_a_snapshot_of_shared_host_memory_is_taken_at_the_call():
     """The one wait that concerns the host alone, so it is tried on the real JAX."""
-    shared, square = ud.to(torch.ones(16), "jax:cpu"), ud.to(np.zeros((600, 600), np.float32), "jax:cpu")
+    memory = np.ones(32, np.float32)
+    aligned = memory[-memory.ctypes.data % 64 // 4 :]
+    shared, square = ud.to(aligned[:16], "jax:cpu", copy=False), ud.to(np.zeros((600, 600), np.float32), "jax:cpu")
     for _ in range(3):
         busy = _slowly(square)
         assert ud.to(shared, "jax", copy=True).is_ready()
@@ -94,10 +103,6 @@ def snapshot_of_shared_host_memory_is_taken_at_the_call():
 
 
 _slowly = jax.jit(lambda square: jax.lax.fori_loop(0, 10, lambda _, power: power @ square, square))
-
-
-def test_a_snapshot_of_shared_host_memory_is_taken_at_the_call():
-    snapshot_of_shared_host_memory_is_taken_at_the_call()
 
 
 def _run_examples():
@@ -115,7 +120,7 @@ def test_removing_a_wait_or_a_hold_is_caught(site):
         _run_examples()
         for seed in range(100):
             run_seed(seed)
-        snapshot_of_shared_host_memory_is_taken_at_the_call()
+        test_a_snapshot_of_shared_host_memory_is_taken_at_the_call()
         for seed in range(100, 1000):
             run_seed(seed)
 
