@@ -48,8 +48,8 @@ def test_an_installation_runs_the_readme_with_numpy_alone_and_with_jax(url_of, t
     url, programs = url_of(tmp_path), tmp_path / "venv" / "bin"
     python = programs / "python"
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    for requirement, present in [("unidev", ["numpy"]), ("unidev[jax]", ["numpy", "jax"])]:
-        run(python, "-m", "pip", "install", f"{requirement} @ {url}", cwd=tmp_path)
+    for extras, present in [([], ["numpy"]), (["unidev[jax]"], ["numpy", "jax"])]:
+        run(python, "-m", "pip", "install", url, *extras, cwd=tmp_path)
 
         frameworks = json.loads(run(programs / "unidev", "doctor", "--json", cwd=tmp_path))["frameworks"]
         absent = [name for name in frameworks if frameworks[name]["status"] == "not installed"]
