@@ -135,7 +135,7 @@ def _converting(function: _Function, place: Place) -> _Function:
             if device is None and options.get("dtype") is None:
                 return function(obj, **options)
             target = obj._place if device is None else resolve_place(device, obj._place)
-        elif device is None and isinstance(obj, list | tuple) and UniArray in map(type, other_items(obj)):
+        elif device is None and isinstance(obj, list | tuple) and _any_wrapped(other_items(obj)):
             return function(obj, **options)
         else:
             target = place if device is None else resolve_place(device, place)

@@ -46,7 +46,7 @@ def filled(shape: tuple[int, ...], value: complex, dtype: Any, place: Place) -> 
     if rank == 3 and kind_rank(dtype) in (1, 2):
         raise TypeError(f"the complex number {value} cannot be stored as {dtype}; pass its real part or its magnitude")
     if rank != kind_rank(dtype):
-        value = (bool, int, float, complex)[kind_rank(dtype)](value)  # type: ignore[arg-type]
+        value = (bool, int, float, complex)[kind_rank(dtype)](value)  # type: ignore[arg-type, call-overload]
     require_room(value, dtype, place)
     return create("full", place, dtype, shape, value)
 

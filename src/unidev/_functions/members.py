@@ -1,14 +1,62 @@
 """The members of a bound namespace, spelled out so that editors and type checkers see them."""
 
+from typing import cast
+
 from unidev import _functions
 from unidev._array import handover
+
+
+class _Fft:
+    fft = staticmethod(_functions.fft.fft)
+    fftfreq = staticmethod(_functions.fft.fftfreq)
+    fftn = staticmethod(_functions.fft.fftn)
+    fftshift = staticmethod(_functions.fft.fftshift)
+    hfft = staticmethod(_functions.fft.hfft)
+    ifft = staticmethod(_functions.fft.ifft)
+    ifftn = staticmethod(_functions.fft.ifftn)
+    ifftshift = staticmethod(_functions.fft.ifftshift)
+    ihfft = staticmethod(_functions.fft.ihfft)
+    irfft = staticmethod(_functions.fft.irfft)
+    irfftn = staticmethod(_functions.fft.irfftn)
+    rfft = staticmethod(_functions.fft.rfft)
+    rfftfreq = staticmethod(_functions.fft.rfftfreq)
+    rfftn = staticmethod(_functions.fft.rfftn)
+
+
+class _Linalg:
+    cholesky = staticmethod(_functions.linalg.cholesky)
+    cross = staticmethod(_functions.linalg.cross)
+    det = staticmethod(_functions.linalg.det)
+    diagonal = staticmethod(_functions.linalg.diagonal)
+    eig = staticmethod(_functions.linalg.eig)
+    eigh = staticmethod(_functions.linalg.eigh)
+    eigvals = staticmethod(_functions.linalg.eigvals)
+    eigvalsh = staticmethod(_functions.linalg.eigvalsh)
+    inv = staticmethod(_functions.linalg.inv)
+    matmul = staticmethod(_functions.linalg.matmul)
+    matrix_norm = staticmethod(_functions.linalg.matrix_norm)
+    matrix_power = staticmethod(_functions.linalg.matrix_power)
+    matrix_rank = staticmethod(_functions.linalg.matrix_rank)
+    matrix_transpose = staticmethod(_functions.linalg.matrix_transpose)
+    outer = staticmethod(_functions.linalg.outer)
+    pinv = staticmethod(_functions.linalg.pinv)
+    qr = staticmethod(_functions.linalg.qr)
+    slogdet = staticmethod(_functions.linalg.slogdet)
+    solve = staticmethod(_functions.linalg.solve)
+    svd = staticmethod(_functions.linalg.svd)
+    svdvals = staticmethod(_functions.linalg.svdvals)
+    tensordot = staticmethod(_functions.linalg.tensordot)
+    trace = staticmethod(_functions.linalg.trace)
+    vecdot = staticmethod(_functions.linalg.vecdot)
+    vector_norm = staticmethod(_functions.linalg.vector_norm)
 
 
 class Members:
     """The top level's members. A namespace replaces each function with one that is bound to its device."""
 
-    fft = _functions.fft
-    linalg = _functions.linalg
+    # mypy does not look into a module that is an attribute.
+    fft = cast(_Fft, _functions.fft)
+    linalg = cast(_Linalg, _functions.linalg)
     special = _functions.special
     __array_api_version__ = _functions.__array_api_version__
     e = _functions.e
