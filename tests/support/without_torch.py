@@ -60,7 +60,8 @@ def _is_for_want_of_torch(error):
     """Also true of an assertion that quotes a child process's traceback."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(_is_for_want_of_torch, error.exceptions))
-    return any(sign in f"{error} {getattr(error, 'stderr', '')}" for sign in _SIGNS_OF_ABSENCE)
+    text = f"{error} {getattr(error, 'stderr', '')}".replace("\\", "")
+    return any(sign in text for sign in _SIGNS_OF_ABSENCE)
 
 
 @pytest.hookimpl(wrapper=True)
