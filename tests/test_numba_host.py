@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numba
 import numpy as np
@@ -35,6 +36,14 @@ def test_a_function_sums_a_wrapped_array_into_a_borrowed_one(host_device):
         sum_positive(ud.asarray(make(VALUES, host_device)), total)
     assert_same(res.native, np.float32([7, 0]))
     assert_same(original, np.float32([0 if host_device == "jax:cpu" else 7, 0]))
+
+
+def test_an_array_off_jaxs_default_device_stays_there():
+    with jax.default_device(jax.devices("cpu")[1]):
+        res = ud.asarray(jnp.zeros(2))
+    with ud.borrow(res, "numba", write=True) as total:
+        sum_positive(VALUES, total)
+    assert (res.device, res.native.tolist()) == ("jax:cpu:1", [7, 0])
 
 
 def test_to_gives_a_numpy_array_on_the_same_memory(host_device):
