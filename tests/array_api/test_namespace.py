@@ -1,6 +1,7 @@
 """Bound namespaces: what they are, and where their results go."""
 
 import copy
+import importlib.util
 import inspect
 import pickle
 
@@ -138,7 +139,7 @@ def test_default_dtypes_are_the_backends_own(device):
 
 def test_each_listed_device_is_usable():
     devices = ud.__array_namespace_info__().devices()
-    assert set(HOST_NAMES) <= set(devices)
+    assert {name for name in HOST_NAMES if importlib.util.find_spec(backend_of(name))} <= set(devices)
     for device in devices:
         assert_same(ud.ones(2, dtype=ud.int8, device=device).native, np.ones(2, "i1"))
 

@@ -110,6 +110,11 @@ def _special_module(name: str) -> Any:
     return jnp if name in ("cbrt", "exp2", "sinc") else importlib.import_module("jax.scipy.special")
 
 
+def _has_special(name: str) -> bool:
+    # The `yn` of newer releases takes no array of orders.
+    return name == "psi" or (name != "yn" and hasattr(_special_module(name), name))
+
+
 def _special(name: str, *operands: Any) -> Any:
     counts = {"polygamma": 0, "multigammaln": 1}.get(name)
     dtype = jnp.result_type(*(operand for at, operand in enumerate(operands) if at != counts), float)
@@ -137,6 +142,6 @@ MENDS: dict[str, _Function] = {
     "take_along_axis": _gathering(jnp.take_along_axis),
     "bincount": _bincount,
     "einsum": lambda subscripts, operands, optimize: jnp.einsum(subscripts, *operands),
-    "has_special": lambda name: name == "psi" or hasattr(_special_module(name), name),
+    "has_special": _has_special,
     "special": _special,
 }
