@@ -27,6 +27,8 @@ OPERATOR_NAMES: dict[Any, str] = {}
 
 
 def _operator(name: str) -> _Operator:
+    known: dict[Place, tuple[Any, Any, Any]] = {}
+
     def operator(self: "UniArray", other: Any, /) -> "UniArray":
         """Hot path: the first branch is `dispatch.binary`'s, repeated here to save a call."""
         if type(other) is UniArray:
@@ -37,10 +39,15 @@ def _operator(name: str) -> _Operator:
                 and (state is stream or state._reads_freely is stream)
                 and (other_state is stream or other_state._reads_freely is stream)
             ):
+                compute, direct, dtypes = known.get(place) or known.setdefault(place, place.binary_op(name))
+                left, right = self._native, other._native
                 try:
-                    native = place.ops[name](self._native, other._native)
+                    if direct is not None and (dtype := left.dtype) is right.dtype and dtype in dtypes:
+                        native = direct(left, right)
+                    else:
+                        native = compute(left, right)
                 except Exception as error:
-                    native = retried(error, place.ops[name], self._native, other._native)
+                    native = retried(error, compute, left, right)
                 if type(native) is not place.array_type:
                     return wrapping.wrap_result(native, place, stream)
                 result = _new(UniArray)

@@ -18,9 +18,8 @@ _watchers: list[_Watcher] = []
 
 def binary_at(place: Place, name: str, general: _Binary) -> _Binary:
     """What `general` does, with no call but the backend's own when both operands are at `place` and in order."""
-    compute, array_type, current_stream = place.ops[name], place.array_type, place.current_stream
-    # A mend may name the backend's own function, and the dtypes for which that is right if both operands have one.
-    direct, dtypes = getattr(compute, "direct", (None, ()))
+    compute, direct, dtypes = place.binary_op(name)
+    array_type, current_stream = place.array_type, place.current_stream
     fixed_stream = HOST if place.ordinal is None else None
 
     def shortcut(x1: Any, x2: Any, /) -> UniArray:

@@ -107,6 +107,12 @@ class Place:
         # Where each target string leads from here.
         self.targets: dict[str, Place] = {}
 
+    def binary_op(self, name: str) -> tuple[Any, Any, Any]:
+        """The function and, if it is a mend, the framework's own and the dtypes for which that is right on equals."""
+        compute = self.ops[name]
+        direct, dtypes = getattr(compute, "direct", (None, ()))
+        return compute, direct, dtypes
+
 
 class Backend(ABC):
     """One framework. A `native` is one of its arrays; work is queued on its current stream."""

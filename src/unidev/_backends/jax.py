@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -259,8 +260,7 @@ class JaxBackend(Backend):
     def copy(self, native: Any, dtype: DType, place: Place) -> Any:
         if self.is_traced(native):
             return native.astype(dtype)
-        # An array made while x64 was on keeps its width.
-        with self.untraced(), jax.enable_x64(jax.enable_x64.value or native.dtype in _dtypes.NARROWER):
+        with _as_it_is(native, place.native_device):
             return _copy(native, dtype)
 
     def upload(self, host: np.ndarray[Any, Any], ptr: int, place: Place) -> Any:
@@ -302,7 +302,7 @@ class JaxBackend(Backend):
         if native.platform() == "cpu":
             return native
         self.end_export(native, keeper)
-        with self.untraced(), jax.enable_x64(jax.enable_x64.value or native.dtype in _dtypes.NARROWER):
+        with _as_it_is(native, native.device):
             sealed = _redefine(native)
         if isinstance(keeper, _Export):
             keeper.array = sealed
@@ -314,6 +314,14 @@ class JaxBackend(Backend):
 
     def untraced(self) -> contextlib.AbstractContextManager[Any]:
         return jax.core.eval_context()  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _as_it_is(native: Any, device: Any) -> Iterator[None]:
+    """Compute at once, at the array's own width though x64 is off, and on its device though it is uncommitted."""
+    wide = jax.enable_x64.value or native.dtype in _dtypes.NARROWER
+    with jax.core.eval_context(), jax.enable_x64(wide), jax.default_device(device):
+        yield
 
 
 def _deleted() -> ExchangeError:

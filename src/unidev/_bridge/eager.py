@@ -9,6 +9,7 @@ from unidev._bridge.call import Call
 from unidev._cuda.streams import order
 from unidev._device import BACKEND_NAMES
 from unidev._exchange.copies import snapshot
+from unidev._exchange.lending import existing_record
 from unidev._exchange.transfer import hand_over
 
 Source: TypeAlias = tuple[Any, Place]
@@ -44,6 +45,10 @@ def run_now(
                 for origin in {origin for _, origin in sources if not origin.sharded}:
                     if origin.ordinal == place.ordinal and not (origin.backend.immutable or place.sharded):
                         order(origin.current_stream(), place.current_stream())
+                for native, origin in sources:
+                    record = existing_record(native, origin) if origin.ordinal == place.ordinal else None
+                    if record is not None and place.ordinal is not None:
+                        record.hold_back_loans(place.current_stream(), wrote=False)
             if caller is None or (place is caller and not homes):
                 return results
             return [
