@@ -131,6 +131,15 @@ class TestOrder:
         own += 1
         assert values(snapshot) == ONES
 
+    def test_the_owner_follows_a_snapshot_of_a_view_that_its_framework_cannot_hold(self, sim):
+        on_side_streams(sim)
+        own = sim.torch.array(ONES)
+        backwards = ud.asarray(own)[::-1]
+        with sim.torch.using(sim.driver.new_stream()):
+            snapshot = ud.asarray(backwards, copy=True)
+        own += 1
+        assert values(snapshot) == ONES
+
     def test_handing_a_loan_over_again_orders_it_both_ways(self, sim):
         on_side_streams(sim)
         own = sim.cupy.array(ONES)

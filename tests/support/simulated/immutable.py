@@ -4,6 +4,7 @@ Each GPU has one compute stream, in whose order memory is reused. Every array ha
 that an export or a download waits for. An import is defined by an event on the stream that it names.
 """
 
+import contextlib
 import operator
 import weakref
 from types import SimpleNamespace
@@ -159,6 +160,7 @@ class ImmutableFramework(real.JaxBackend):
             device_put=self.device_put,
             live_arrays=self.live_arrays,
             dlpack=SimpleNamespace(from_dlpack=self.from_dlpack),
+            default_device=contextlib.nullcontext,
             sharding=SimpleNamespace(make_single_device_sharding=lambda gpu: gpu),
         )
         names = {
