@@ -58,6 +58,24 @@ def test_exit_with_loans_open_is_silent(devices):
     assert output_of(OPEN_LOANS, devices, "exit") == "done\n"
 
 
+def test_exit_with_borrows_open_on_simulated_gpus_is_silent():
+    program = """
+    import ctypes, json, sys
+    import unidev as ud
+    from tests.support.simulated import simulation
+
+    scope = simulation()
+    sim = scope.__enter__()
+    sim.torch.use(sim.driver.new_stream())
+    # Python clears the globals of modules that are still referred to, as an extension's references cause.
+    for kept in (scope, json, *(module for name, module in sys.modules.items() if name.startswith("unidev"))):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+    json.borrows = [ud.borrow(framework.array([1, 2]), "torch") for framework in (sim.cupy, sim.jax)]
+    print(len([borrow.__enter__() for borrow in json.borrows]))
+    """
+    assert output_of(program) == "2\n"
+
+
 def test_an_uncaught_exception_with_loans_open_is_all_that_is_reported():
     done = run_program(OPEN_LOANS, "numpy torch:cpu jax:cpu", "exception")
     assert (done.returncode, done.stderr.count("Traceback")) == (1, 1), done.stderr
