@@ -12,8 +12,10 @@ from unidev._array.wrapping import inspected_native, public_native, wrap_private
 from unidev._backends.base import Place
 from unidev._backends.indexing import indexing_of
 from unidev._backends.windows import Window
+from unidev._cuda.streams import order
 from unidev._errors import ExchangeError
 from unidev._memory.layout import Layout
+from unidev._memory.record import Record
 
 
 class Windowed(Derived):
@@ -50,7 +52,12 @@ class Reversed(Derived):
 
     def value(self, view: UniArray) -> Any:
         flip = indexing_of[view._place.backend].flip
-        return dispatch.run(lambda place, native: flip(native, self.axes), (self.forward,))._native
+        value = dispatch.run(lambda place, native: flip(native, self.axes), (self.forward,))._native
+        if view._place.ordinal is not None and type(record := self.forward._state) is Record:
+            # A hand-over gives this copy out as a snapshot, which the owner's next native write must not overtake.
+            for owner in record.owning_streams():
+                order(owner, view._place.current_stream())
+        return value
 
     def commit(self, view: UniArray, value: Any) -> None:
         indexing = indexing_of[view._place.backend]

@@ -302,7 +302,7 @@ class JaxBackend(Backend):
         if native.platform() == "cpu":
             return native
         self.end_export(native, keeper)
-        with _as_it_is(native, native.device):
+        with _as_it_is(native, self.admit(native)[1].native_device):
             sealed = _redefine(native)
         if isinstance(keeper, _Export):
             keeper.array = sealed
