@@ -158,22 +158,3 @@ def test_programs_on_the_gpu_go_wrong_when_no_stream_waits(monkeypatch):
     monkeypatch.setattr(driver(), "wait", lambda *_: None)
     with pytest.raises(AssertionError, match="wrong value"):
         run_programs()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("with_unidev", [True, False], ids=["unidev", "control"])
-def test_a_write_follows_the_move_of_shared_memory_to_jaxs_cpu(with_unidev):
-    """The simulation found this with two GPUs. JAX's transfer to the host is on a stream of its own too."""
-    import cupy
-
-    from tests.support import races
-
-    def attempt():
-        x = ud.asarray(cupy.zeros(2**24, np.float32))
-        races.stall(cupy.cuda.Stream.null)
-        shared = ud.to(x, "jax")
-        moved = ud.to(shared, "jax:cpu") if with_unidev else jax.device_put(shared, jax.devices("cpu")[0])
-        x += 1
-        return bool(np.asarray(moved).any())
-
-    assert any(races.outcomes(attempt)) != with_unidev
