@@ -217,7 +217,8 @@ JAX_ON_A_GPU = """
     if sys.argv[1] == "operation":
         # JAX allocates after the call has returned, so the result stands for the error.
         failed = ud.zeros(N, dtype=x.dtype, device=x.device)
-        uses = [ud.UniArray.synchronize, *(lambda x, name=name: ud.to(x, name) for name in ("cupy", "numpy"))]
+        share = ud.to(cupy.ones(8, np.float32), "jax")  # With one open, every array's address is looked up.
+        uses = [lambda x: ud.asarray(x.native).ptr, ud.UniArray.synchronize, *(lambda x, name=name: ud.to(x, name) for name in ("cupy", "numpy"))]
         print(*(outcome(lambda: use(failed)) for use in uses))
     else:
         cycle = [ud.asarray(cupy.ones(2**20))]
@@ -238,4 +239,4 @@ def test_out_of_memory_in_the_allocators_of_cupy_and_torch():
 @pytest.mark.parametrize("kind", ["operation", "upload"])
 def test_out_of_memory_in_the_allocator_of_jax(kind):
     output = output_of(JAX_ON_A_GPU, kind, XLA_PYTHON_CLIENT_MEM_FRACTION="0.001")
-    assert output.split() == ["True", "True", "True", "16.0"], output
+    assert output.split() == [*["True"] * (4 if kind == "operation" else 3), "16.0"], output

@@ -1,5 +1,6 @@
 """Each private entry point that a backend uses for speed has a public route behind it, which must work too."""
 
+import gc
 import importlib
 import itertools
 
@@ -20,6 +21,7 @@ def public_routes(monkeypatch):
 
     if has_gpu():
         monkeypatch.setattr("unidev._backends.cupy._array_on", importlib.import_module("cupy").ndarray)
+    monkeypatch.setattr(jax_backend, "_drop_references", lambda: gc.collect(0))
     monkeypatch.setattr(dlpack, "_tensor_in", dlpack._tensor_by_call)
     monkeypatch.setattr(numpy_backend, "pointer_of", numpy_backend._pointer_from_interface)
     monkeypatch.setattr(torch_backend, "_import_capsule", torch.from_dlpack)

@@ -69,9 +69,24 @@ def _matrix_power(x: Any, n: int) -> Any:
     return cupy.linalg.matrix_power(x, n)
 
 
+def _searchsorted(x1: Any, x2: Any, side: str) -> Any:
+    """CuPy compares signed with unsigned integers as C does."""
+    x2 = cupy.asarray(x2, cupy.result_type(x1, x2))
+    return cupy.searchsorted(x1.astype(x2.dtype, copy=False), x2, side)
+
+
+def _special(name: str, *operands: Any) -> Any:
+    function = getattr(importlib.import_module("cupyx.scipy.special"), name)
+    if name != "polygamma":
+        return function(*operands)
+    dtype = cupy.result_type(*operands, 1.0)
+    return function(*(cupy.asarray(operand, dtype) for operand in operands))  # It takes no scalars.
+
+
 MENDS: dict[str, Callable[..., Any]] = {
     **shared_mends(cupy),
     "clip": clip_with(cupy.maximum, cupy.minimum),
+    "searchsorted": _searchsorted,
     "sign": _sign,
     "where": _where,
     "reshape": _reshape,
@@ -83,5 +98,5 @@ MENDS: dict[str, Callable[..., Any]] = {
     "linalg.solve": _solve,
     "linalg.vector_norm": cupy.linalg.norm,
     "has_special": lambda name: name not in _LACKS_SPECIAL,
-    "special": lambda name, *operands: getattr(importlib.import_module("cupyx.scipy.special"), name)(*operands),
+    "special": _special,
 }

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,6 +76,7 @@ def _public_export(array: Any, stream: int | None) -> Any:
 
 _import_capsule = _private_import if hasattr(_jax, "dlpack_managed_tensor_to_buffer") else _public_import
 _export_capsule = getattr(_jax, "buffer_to_dlpack_managed_tensor", _public_export)
+_drop_references = getattr(_jax, "collect_garbage", functools.partial(gc.collect, 0))
 
 # The barrier keeps `jit` from handing its argument back as it is.
 _copy = jax.jit(lambda x, dtype: jax.lax.optimization_barrier(x.astype(dtype)), static_argnums=1)
@@ -181,10 +183,12 @@ class JaxBackend(Backend):
         self.check_can_leave(native)
         if place.sharded:
             raise ExchangeError("this array is sharded over several devices; gather it on one with to_device")
-        order = native.format.layout.major_to_minor if native.format.layout else range(native.ndim)
-        ordered = row_major_strides(tuple(native.shape[axis] for axis in order), native.dtype.itemsize)
-        strides = tuple(stride for _, stride in sorted(zip(order, ordered, strict=True)))
-        return Layout(native.unsafe_buffer_pointer(), native.shape, strides, native.dtype, place.ordinal, True)
+        layout = _described(_export_on_own_stream(native, place), native.aval, place)
+        _drop_references()  # JAX would keep the export's until its next call, and an assignment would then copy.
+        return layout
+
+    def pointer(self, native: Any, place: Place) -> int:
+        return dlpack.data_of(_export_on_own_stream(native, place))
 
     def find(self, native: Any) -> Record | Loan | None:
         if self.is_traced(native):
@@ -211,17 +215,7 @@ class JaxBackend(Backend):
             if observers and stream is not place.current_stream():
                 report("stream wait", 0, f"{stream} waits for the JAX computation that defines the array")
             capsule = _export_capsule(native, usable_handle(stream))
-        aval = native.aval
-        shape, dtype = aval.shape, aval.dtype
-        if len(shape) == 1:
-            layout = Layout(
-                native.unsafe_buffer_pointer(), shape, (dtype.itemsize,), dtype, place.ordinal, True, True, True
-            )
-        else:
-            ptr, strides = dlpack.peek(capsule, len(shape), dtype.itemsize)
-            row_major = row_major_strides(shape, dtype.itemsize)
-            strides = strides or row_major
-            layout = Layout(ptr, shape, strides, dtype, place.ordinal, True, True, strides == row_major)
+        layout = _described(capsule, native.aval, place)
         share = jax_shares.share_of(native, layout.ptr)
         if share is not None and (loan := share()) is not None:
             return layout, loan.record, loan.keeper
@@ -314,6 +308,21 @@ class JaxBackend(Backend):
 
     def untraced(self) -> contextlib.AbstractContextManager[Any]:
         return jax.core.eval_context()  # type: ignore[no-any-return]
+
+
+def _export_on_own_stream(native: Any, place: Place) -> Any:
+    """An export raises for an array whose allocation has failed, where `unsafe_buffer_pointer` would crash."""
+    return _export_capsule(native, None if place.ordinal is None else place.current_stream()._handle)
+
+
+def _described(capsule: Any, aval: Any, place: Place) -> Layout:
+    """Hot path."""
+    shape, dtype = aval.shape, aval.dtype
+    if len(shape) == 1:
+        return Layout(dlpack.data_of(capsule), shape, (dtype.itemsize,), dtype, place.ordinal, True, True, True)
+    ptr, strides = dlpack.peek(capsule, len(shape), dtype.itemsize)
+    row_major = row_major_strides(shape, dtype.itemsize)
+    return Layout(ptr, shape, strides or row_major, dtype, place.ordinal, True, True, strides in (None, row_major))
 
 
 @contextlib.contextmanager

@@ -78,6 +78,8 @@ class Share(weakref.ref[Loan]):
 
 # The newest share of mutable memory at each address, by which its aliases are recognised.
 _newest: dict[int, Share] = {}
+# The place of each device that has had such a share.
+_places: dict[Any, Place] = {}
 
 
 # True in a child that was forked while JAX shared memory. JAX's pending work never runs there.
@@ -114,6 +116,7 @@ def open_share(layout: Layout, loan: Loan, place: Place, array: Any) -> None:
         array._unidev_share = share
     if not loan.record.immutable:
         share.older = _newest.get(layout.ptr)
+        _places[place.native_device] = place
         _newest[layout.ptr] = share
         loan.record.add_guest(id(loan), share)
 
@@ -138,10 +141,13 @@ def watch(array: Any, holder: Holder) -> Record | None:
 def _pointer_if_free(array: Any) -> int:
     """The array's address, or 0 if it has none or the CPU would have to wait for it, as it never does for a share."""
     try:
-        if array.is_deleted() or len(array.sharding.device_set) > 1:
+        if array.is_deleted() or len(devices := array.sharding.device_set) > 1:
             return 0
-        return int(array.unsafe_buffer_pointer()) if array.is_ready() or array.platform() != "cpu" else 0
-    except RuntimeError:  # Another thread has just deleted or donated it.
+        place = _places.get(*devices)
+        if place is None or (place.ordinal is None and not array.is_ready()):
+            return 0
+        return place.backend.pointer(array, place)
+    except RuntimeError:  # Its computation failed, or another thread has just deleted or donated it.
         return 0
 
 

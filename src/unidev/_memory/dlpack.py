@@ -34,6 +34,7 @@ _TENSOR = struct.Struct(
 _write_device_and_dtype = struct.Struct("=iiiB").pack_into
 _DEVICE_FIELD = 8 - ORIGIN
 _HEADER = struct.Struct("=IIQQQ")  # What precedes a versioned tensor: major, minor, context, deleter, flags.
+_DATA_AND_OFFSET = struct.Struct("=Q32xQ")
 _WORD = struct.Struct("=Q")
 _INT64S = [struct.Struct(f"={count}q") for count in range(MAX_DIMENSIONS + 1)]
 
@@ -100,6 +101,12 @@ def versioned_capsule(layout: Layout, keeper: object, *, copied: bool) -> Any:
     device = (CPU, 0) if layout.ordinal is None else (CUDA, layout.ordinal)
     _write_device_and_dtype(ADDRESS_SPACE, at + ORIGIN + _HEADER.size + _DEVICE_FIELD, *device, len(layout.shape), code)
     return capsule
+
+
+def data_of(capsule: Any) -> int:
+    """The address of the first element in a backend's own legacy capsule. Hot path."""
+    data, offset = _DATA_AND_OFFSET.unpack_from(ADDRESS_SPACE, _tensor_in(capsule) - ORIGIN)
+    return data + offset  # type: ignore[no-any-return]
 
 
 def peek(capsule: Any, ndim: int, itemsize: int) -> tuple[int, tuple[int, ...] | None]:

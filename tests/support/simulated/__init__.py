@@ -88,7 +88,8 @@ def simulation(public_routes=False):
             patch.setattr(module, name, value)
         patch.setattr(ud.pinned_pool, "_nbytes", 0)
         patch.setattr(ud.pinned_pool, "_idle", type(ud.pinned_pool._idle)())
-        caches = registry.backend_of_type, registry.host_place().targets, indexing_of, jax_shares._newest, _namespaces
+        caches = registry.backend_of_type, registry.host_place().targets, indexing_of, _namespaces
+        caches += jax_shares._newest, jax_shares._places
         for state in (
             *caches,
             events.idle_events,
