@@ -64,7 +64,8 @@ def test_numpy_users_import_no_framework_and_touch_no_gpu():
 
 
 def test_the_public_names_are_exactly_those_listed():
-    public = {name for name in vars(unidev) if not name.startswith("_")}
+    public = {name for name in dir(unidev) if not name.startswith("_")}
     assert public == {name for name in unidev.__all__ if not name.startswith("_")}
+    assert all(hasattr(unidev, name) for name in unidev.__all__)
     assert set(unidev._functions.__all__) < set(unidev.__all__)
     assert unidev.linalg is sys.modules["unidev.linalg"]

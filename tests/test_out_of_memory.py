@@ -218,7 +218,8 @@ JAX_ON_A_GPU = """
         # JAX allocates after the call has returned, so the result stands for the error.
         failed = ud.zeros(N, dtype=x.dtype, device=x.device)
         share = ud.to(cupy.ones(8, np.float32), "jax")  # With one open, every array's address is looked up.
-        uses = [lambda x: ud.asarray(x.native).ptr, ud.UniArray.synchronize, *(lambda x, name=name: ud.to(x, name) for name in ("cupy", "numpy"))]
+        uses = [lambda x: ud.asarray(x.native).ptr, ud.UniArray.synchronize]
+        uses += [lambda x, name=name: ud.to(x, name) for name in ("cupy", "numpy")]
         print(*(outcome(lambda: use(failed)) for use in uses))
     else:
         cycle = [ud.asarray(cupy.ones(2**20))]

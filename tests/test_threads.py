@@ -318,16 +318,17 @@ def test_a_write_follows_a_reader_that_many_others_overtook(sim):
 def test_a_write_is_not_upset_by_an_array_that_another_thread_donates(sim):
     """Ending a share looks through all of JAX's arrays for its aliases."""
     x, unrelated = ud.asarray(sim.cupy.array(np.zeros(8))), sim.jax.array(np.zeros(8))
-    imported, pointer = sim.jax.from_dlpack(x), unrelated.unsafe_buffer_pointer
+    imported, is_deleted = sim.jax.from_dlpack(x), unrelated.is_deleted
 
     def donated_just_now():
+        was_deleted = is_deleted()
         on_threads(lambda _: unrelated.delete())
-        return pointer()
+        return was_deleted
 
-    unrelated.unsafe_buffer_pointer = donated_just_now
+    unrelated.is_deleted = donated_just_now
     x += 1
     assert imported.is_deleted()
-    assert unrelated.is_deleted()
+    assert is_deleted()
 
 
 def test_eight_random_programs_at_once(sim):

@@ -1,31 +1,44 @@
 """Share arrays between NumPy, CuPy, JAX and PyTorch: without copies, correctly ordered, under one Array API."""
 
 # ruff: noqa: F403, F405, RUF022
+import importlib as _importlib
+import typing as _typing
+
 import unidev._checking
 import unidev._integrations.dask
 import unidev._integrations.jax_pytree
-import unidev._integrations.torch_compile
 from unidev._array.array import UniArray
 from unidev._array.handover import asarray, explain, from_dlpack, to, to_device
 from unidev._borrow import borrow
-from unidev._bridge import runs_on
 from unidev._cuda.pinned import pinned_pool
 from unidev._cuda.streams import Stream
 from unidev._device import Device
-from unidev._exchange.trace import trace
-from unidev._functions import *
 from unidev._integrations.kernels import numba_type
-from unidev._namespace import namespace
 from unidev._ragged import Ragged
 from unidev._version import __version__
 
-# isort: split
-# Importing the public modules puts them in the place of the private ones of the same names.
-import unidev.fft
-import unidev.linalg
-import unidev.special
-
 del unidev
+
+if _typing.TYPE_CHECKING:
+    from unidev._bridge import runs_on
+    from unidev._exchange.trace import trace
+    from unidev._functions import *
+    from unidev._namespace import namespace
+else:
+
+    def __getattr__(name):
+        """Loads the names above at their first use, since together they take as long to import as all the rest."""
+        if name not in __all__:
+            raise AttributeError(f"module 'unidev' has no attribute {name!r}")
+        if name in ("fft", "linalg", "special"):
+            return _importlib.import_module(f"unidev.{name}")
+        module = {"runs_on": "_bridge", "trace": "_exchange.trace", "namespace": "_namespace"}.get(name, "_functions")
+        value = globals()[name] = getattr(_importlib.import_module(f"unidev.{module}"), name)
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 # Spelled out, because type checkers read only a literal list.
 __all__ = [
@@ -49,3 +62,6 @@ __all__ = [
     "tile", "transpose", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
     "unique_inverse", "unique_values", "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+# This one may run at once, and needs the package whole.
+_importlib.import_module("unidev._integrations.torch_compile")

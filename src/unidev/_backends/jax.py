@@ -183,12 +183,10 @@ class JaxBackend(Backend):
         self.check_can_leave(native)
         if place.sharded:
             raise ExchangeError("this array is sharded over several devices; gather it on one with to_device")
-        layout = _described(_export_on_own_stream(native, place), native.aval, place)
-        _drop_references()  # JAX would keep the export's until its next call, and an assignment would then copy.
-        return layout
+        return _inspected(native, place)
 
     def pointer(self, native: Any, place: Place) -> int:
-        return dlpack.data_of(_export_on_own_stream(native, place))
+        return _inspected(native, place).ptr
 
     def find(self, native: Any) -> Record | Loan | None:
         if self.is_traced(native):
@@ -310,9 +308,12 @@ class JaxBackend(Backend):
         return jax.core.eval_context()  # type: ignore[no-any-return]
 
 
-def _export_on_own_stream(native: Any, place: Place) -> Any:
+def _inspected(native: Any, place: Place) -> Layout:
     """An export raises for an array whose allocation has failed, where `unsafe_buffer_pointer` would crash."""
-    return _export_capsule(native, None if place.ordinal is None else place.current_stream()._handle)
+    stream = None if place.ordinal is None else place.current_stream()._handle
+    layout = _described(_export_capsule(native, stream), native.aval, place)
+    _drop_references()  # JAX would keep the export's until its next call, and an assignment would then copy.
+    return layout
 
 
 def _described(capsule: Any, aval: Any, place: Place) -> Layout:

@@ -56,7 +56,7 @@ def stage(name: str, step: Step, arrays: Sequence[Any], places: Mapping[int | No
             if kind != dlpack.CPU and have_interface:  # It is quicker to read than a capsule.
                 run([buffer.__cuda_array_interface__["data"][0] for buffer in (*arguments, *results)])
             else:
-                run([dlpack.peek(buffer.__dlpack__(), 0, 0)[0] for buffer in (*arguments, *results)])
+                run([dlpack.data_of(buffer.__dlpack__()) for buffer in (*arguments, *results)])
         except Exception as error:
             # XLA passes on only the text.
             raise RuntimeError(f"{name} failed with {type(error).__name__}: {error}") from error

@@ -35,16 +35,16 @@ def plan(
     same_device: bool = False,
 ) -> Plan:
     """`origin` is the source's backend. Within one backend only the source's dtype and GPU are looked at. Hot path."""
-    if (
-        dtype is None
-        and not copy
-        and source.plain
-        and source.ordinal == target.ordinal
-        and target.holds[source.dtype]
-        and not (source.ptr % source.dtype.itemsize or source.ptr % target.alignment)
-        and not (target.immutable and (being_written or origin == "numpy"))
-    ):
-        return SHARE  # The common case, which the rules below would decide alike.
+    # The two common cases, which the rules below would decide alike.
+    if dtype is None and copy is None and source.plain and target.holds[source.dtype]:
+        if source.ordinal != target.ordinal:
+            return _move(source.ordinal, target.ordinal, source.dtype)
+        if not (
+            source.ptr % source.dtype.itemsize
+            or source.ptr % target.alignment
+            or (target.immutable and (being_written or origin == "numpy"))
+        ):
+            return SHARE
     own = source.dtype if IS_SUPPORTED[source.dtype] else source.dtype.newbyteorder("=")
     wanted = own if dtype is None else dtype
     narrows = False
@@ -60,7 +60,7 @@ def plan(
     if narrows:
         reason = f"JAX has x64 off, so {own} becomes {wanted}"
     elif source.ordinal != target.ordinal:
-        reason = _move(source.ordinal, target.ordinal)
+        reason = _move(source.ordinal, target.ordinal, wanted).reason
     elif wanted != source.dtype:
         reason = f"{own} is cast to {wanted}" if wanted != own else "the data has the other byte order"
     elif copy:
@@ -132,5 +132,6 @@ def x64_remedy(narrower: DType) -> str:
 
 
 @functools.cache
-def _move(*ordinals: int | None) -> str:
-    return "the memory moves from {} to {}".format(*("the host" if at is None else f"GPU {at}" for at in ordinals))
+def _move(source: int | None, target: int | None, dtype: DType) -> Plan:
+    ends = ("the host" if ordinal is None else f"GPU {ordinal}" for ordinal in (source, target))
+    return Plan("copy", "the memory moves from {} to {}".format(*ends), dtype)

@@ -1,7 +1,6 @@
 """Out of memory: what unidev holds for unfinished work is released, and the allocation is tried once more."""
 
 import gc
-import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,6 +24,8 @@ def retried(error: Exception, allocate: Callable[..., _Result], *args: Any) -> _
     backends = loaded_backends()
     if not any(backend.is_out_of_memory(error) for backend in backends):
         raise error
+    import traceback
+
     traceback.clear_frames(error.__traceback__)  # They hold the first attempt's temporaries.
     gc.collect()  # This ends loans in cycles, and makes JAX let go of the arrays that it has put aside to free.
     if observers and is_holding():

@@ -1,11 +1,16 @@
 """Lets `torch.compile` trace code that uses `UniArray`."""
 
+import sys
+
 from unidev._imports import after_import
 
 
 def _install() -> None:
     from unidev._integrations import torch_stand_ins
 
+    package = sys.modules["unidev"]
+    for name in package.__all__:  # The tracer cannot follow the import that a first use makes.
+        getattr(package, name)
     torch_stand_ins.install()
 
 
