@@ -115,8 +115,12 @@ def load(path):
         return astronaut() / np.float32(255)
     with Image.open(path) as stored:
         image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # Converting 16-bit grey would clip it.
-        return np.dstack([np.asarray(image, np.float32) / 65535] * 3)
+    if image.mode.startswith(("I", "F")):  # Converting deep grey would clip it, or round it to black.
+        grey = np.asarray(image, np.float32)
+        if not (np.isfinite(grey) & (grey >= 0)).all():
+            raise ValueError("it has pixels that are negative or not finite")
+        white = max(grey.max(), 1 if image.mode == "F" else 65535)
+        return np.dstack([grey / white] * 3)
     return np.asarray(image.convert("RGBA"))[..., :3] / np.float32(255)
 
 

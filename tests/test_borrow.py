@@ -102,3 +102,34 @@ def test_a_committed_jax_value_cannot_be_written_through_the_lingering_view():
     with pytest.raises(ValueError, match="read-only"):
         inside += 1
     assert_same(x.native, VALUES + 1)
+
+
+@pytest.mark.parametrize("target", [None, "numpy", "torch"])
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[:8]], ids=["whole", "view"])
+def test_a_write_to_a_borrowed_jax_array_is_kept_and_the_commit_refused(target, part):
+    x = ud.asarray(make(VALUES, "jax:cpu"))
+
+    def write_both():
+        with ud.borrow(part(x), target, write=True) as view:
+            view[1] = -1
+            x[0] = 9
+
+    with pytest.raises(RuntimeError, match="written while it was borrowed"):
+        write_both()
+    assert_same(x.native, np.float32([9, *VALUES[1:]]))
+
+
+def test_separate_parts_of_a_jax_array_are_borrowed_together():
+    x = ud.asarray(make(VALUES * np.nan, "jax:cpu"))
+    with ud.borrow(x[:8], "numpy", write=True) as low, ud.borrow(x[8:], "numpy", write=True) as high:
+        low[:], high[:] = VALUES[:8], VALUES[8:]
+    assert_same(x.native, VALUES)
+
+
+def test_the_end_of_a_share_is_no_write_to_the_borrowed_jax_array():
+    owner = ud.asarray(torch.zeros(16))
+    x = ud.asarray(owner, device="jax", copy=False)
+    with ud.borrow(x, "numpy", write=True) as view:
+        view += 1
+        owner += 5
+    assert_same(x.native, np.ones(16, np.float32))

@@ -38,9 +38,18 @@ def test_a_sixteen_bit_grey_image_keeps_its_tones(tmp_path):
         np.testing.assert_allclose(np.asarray(picture), np.full((9, 10, 3), 128), atol=1)
 
 
-@pytest.mark.parametrize("name", ["missing.png", "text.png"])
+@pytest.mark.parametrize(("level", "tone"), [(0.5, 128), (300.0, 255)])
+def test_a_float_image_is_white_at_one_or_at_its_peak(tmp_path, level, tone):
+    Image.fromarray(np.full((9, 5), level, np.float32)).save(tmp_path / "grey.tif")
+    assert run(tmp_path, "grey.tif", "--already-blurred").returncode == 0
+    with Image.open(tmp_path / "deblur.png") as picture:
+        np.testing.assert_allclose(np.asarray(picture), np.full((9, 10, 3), tone), atol=1)
+
+
+@pytest.mark.parametrize("name", ["missing.png", "text.png", "nan.tif"])
 def test_an_unreadable_file_gets_one_line(tmp_path, name):
     (tmp_path / "text.png").write_text("no picture")
+    Image.fromarray(np.full((9, 5), np.nan, np.float32)).save(tmp_path / "nan.tif")
     result = run(tmp_path, name)
     assert result.returncode == 1
     assert re.fullmatch(f"deblur: cannot read '{name}': .+\n", result.stderr)

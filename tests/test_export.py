@@ -167,3 +167,8 @@ def test_a_strangers_stream_is_ordered_and_may_die_before_its_capsule(gpu_device
     with races.Lane(gpu_device).current():
         assert all(races.outcomes(lambda: attempt(wrap, export)))
         assert not all(races.outcomes(lambda: attempt(lambda x: x, lambda x, handle: x.__dlpack__(stream=handle))))
+
+
+def test_jax_does_not_pass_copy_on_so_a_snapshot_needs_to():
+    x = ud.asarray(torch.zeros(16))
+    assert pointer(jax.numpy.from_dlpack(x, copy=True)) == x.ptr != pointer(ud.to(x, "jax", copy=True))

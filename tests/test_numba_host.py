@@ -152,3 +152,47 @@ def test_a_dtype_that_numba_lacks_is_named(dtype):
 def test_either_may_be_imported_first(imports):
     script = f"import {imports}; print(numba.typeof(unidev.asarray([1.5])).dtype)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "float64\n"
+
+
+def test_a_broadcast_is_read_only(host_device):
+    broadcast = ud.broadcast_to(ud.asarray(make(VALUES[:1], host_device)), (4,))
+    assert first(broadcast) == 3
+    with pytest.raises(TypingError, match="readonly"):
+        sum_positive(VALUES, broadcast)
+
+
+@numba.njit
+def negate_lists(lists):
+    for items in lists:
+        np.asarray(items)[:] *= -1
+
+
+@numba.njit
+def negate_rows(lists):
+    for rows in lists:
+        negate_lists(rows)
+
+
+@pytest.mark.parametrize("target", ["numba", "awkward"])
+@pytest.mark.parametrize(
+    ("part", "kernel"),
+    [(lambda x: x[:, 0], negate_lists), (lambda x: x[0, ::-1], negate_lists), (lambda x: x.T, negate_rows)],
+    ids=["column", "reversed", "transposed"],
+)
+def test_a_kernel_writes_strided_ragged_values(host_device, target, part, kernel):
+    expected = np.arange(1, 10, dtype=np.float32).reshape(3, 3)
+    whole = ud.asarray(make(expected.copy(), host_device))
+    with ud.borrow(ud.Ragged(part(whole), [0, 1, 3]), target, write=True) as lists:
+        kernel(lists)
+    part(expected)[...] *= -1
+    assert_same(whole.native, expected)
+
+
+@pytest.mark.parametrize("write", [False, True])
+def test_only_a_borrow_for_writing_keeps_a_kernel_off_jaxs_ragged_values(write):
+    """Awkward's types cannot say read-only, which the manual names as a limit."""
+    original = jnp.ones(3)
+    ragged = ud.Ragged(original, [0, 1, 3])
+    with ud.borrow(ragged, "numba", write=write) as lists:
+        negate_lists(lists)
+    assert (ragged.values.native.tolist(), original.tolist()) == ([-1] * 3, [1 if write else -1] * 3)

@@ -189,3 +189,13 @@ def test_the_other_byte_order_is_converted():
 def test_what_cannot_be_read_is_refused_with_the_cause(changes, message):
     with pytest.raises(pickle.UnpicklingError, match=message):
         reloaded(ud.asarray(VALUES), **changes)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_jax_array_that_is_loaded_as_numpys_still_takes_assignments(protocol):
+    with jax.enable_x64(True):
+        data = pickle.dumps(ud.asarray(make([1, 2], "jax:cpu", "int64")), protocol)
+    with pytest.warns(UserWarning, match="loaded as NumPy's"):
+        x = pickle.loads(data)
+    x[0] = 5
+    assert x.native.tolist() == [5, 2]

@@ -2,15 +2,15 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from unidev._array import dispatch
+from unidev._array import dispatch, views
 from unidev._array.array import UniArray
 from unidev._array.handover import preferred_backend, route_for
 from unidev._array.operands import wrap_operand
 from unidev._array.state import Derived
-from unidev._array.wrapping import unwrap, wrap
+from unidev._array.wrapping import public_native, unwrap, wrap
 from unidev._backends.base import Place
 from unidev._backends.registry import gpu_adopters, host_place, resolve_place
 from unidev._cuda.release import release_finished
@@ -34,7 +34,9 @@ def borrow(
     `stream`, and the yielded array must no longer be used: a `jax.Array` on shared memory is deleted.
 
     `write=True` works on any writable array. Where the memory cannot be shared, and for a JAX-backed `UniArray`,
-    the block gets a copy, which is committed on exit unless the block raises.
+    the block gets a copy, which is committed on exit unless the block raises. The commit replaces every element, so
+    do not write to `x` itself inside the block. If a JAX-backed `x` was written, it keeps that value, and the exit
+    raises `RuntimeError` instead of committing.
     """
     route = route_for(x, target)
     if route is not None:
@@ -45,6 +47,8 @@ def borrow(
 @contextlib.contextmanager
 def _borrow(x: Any, target: Any, write: bool, stream: Any) -> Iterator[Any]:
     release_finished()
+    if observers and not write:
+        views.announce_copy(x, None)
     native, origin = unwrap(x, None, False) if write else unwrap(x, preferred_backend(target))
     beside = _mutable_place_beside(origin) if write and target is None else origin
     place = beside if target is None else resolve_place(target, origin)
@@ -127,10 +131,15 @@ def _writing_new_value(x: Any, native: Any, origin: Place, place: Place, stream:
     backend.check_can_leave(native)
     if origin.sharded:
         raise ExchangeError("this array is sharded over several devices; gather it on one with to_device")
+    root = views.window_of(x)[0]
+    if backend.immutable:
+        root._leave_share()  # Left to happen inside the block, it would look like a write.
+        native = public_native(x)
+    commit = _committer(x, native, root)
     if not backend.immutable or foresee(native, origin, place, None, None) is not SHARE:
         copy = hand_over(native, origin, place, None, True, None if stream is HOST else stream)
         yield copy
-        dispatch.replace_value(x, hand_over(*unwrap(wrap(copy, place, stream)), origin, None, True))
+        commit(hand_over(*unwrap(wrap(copy, place, stream)), origin, None, True))
         return
     report_copy(native, origin, "a JAX array never changes, so a borrow for writing gets a copy")
     scratch = snapshot(native, origin, x.dtype)
@@ -147,7 +156,27 @@ def _writing_new_value(x: Any, native: Any, origin: Place, place: Place, stream:
         loan.close()
     for user in record.pending_streams():
         order(origin.current_stream(), user)
-    dispatch.replace_value(x, backend.seal(scratch, keeper))
+    commit(backend.seal(scratch, keeper))
+
+
+def _committer(x: UniArray, native: Any, root: UniArray) -> Callable[[Any], None]:
+    """A function that gives `x` a new value, unless `x` is immutable and no longer has the value `native`."""
+    root_native, place = root._native, x._place
+
+    def commit(value: Any) -> None:
+        # A write to another part of a view's root is not lost, and only the values tell the two apart.
+        if root._native is not root_native and (root is x or _bytes_of(native, place) != _bytes_of(*unwrap(x))):
+            raise RuntimeError(
+                "this array was written while it was borrowed for writing, so the borrowed copy is not committed; "
+                "inside the block, write only to the array that borrow yields"
+            )
+        dispatch.replace_value(x, value)
+
+    return commit
+
+
+def _bytes_of(native: Any, place: Place) -> Any:
+    return hand_over(native, place, host_place()).tobytes()
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from unidev._cuda.streams import HOST, LEGACY, Stream, order, outliving, resolve
 from unidev._device import BACKEND_NAMES
 from unidev._dtypes import IS_SUPPORTED
 from unidev._errors import ExchangeError, caller_frame
+from unidev._exchange.copy_option import checked_copy
 from unidev._exchange.lending import existing_record, native_writer
 from unidev._exchange.plan import SHARE, plan
 from unidev._exchange.transfer import announce, hand_over, private_copy
@@ -42,6 +43,8 @@ def dlpack_device(array: UniArray) -> tuple[int, int]:
 def to_capsule(
     array: UniArray, stream: Any, max_version: tuple[int, int] | None, dl_device: Any, copy: bool | None
 ) -> Any:
+    if copy is not None:
+        copy = checked_copy(copy)
     release_finished()
     native, place = unwrap(array)
     versioned = max_version is not None and max_version[0] >= 1

@@ -15,10 +15,12 @@ from unidev._backends.registry import as_target, backend_named, backend_of_type,
 from unidev._cuda.streams import Stream, resolve_stream
 from unidev._dtypes import IS_SUPPORTED, as_dtype
 from unidev._errors import ExchangeError
-from unidev._exchange.foreign import is_array
+from unidev._exchange.copy_option import checked_copy
+from unidev._exchange.foreign import admit_unreported, is_array
 from unidev._exchange.plan import Plan
 from unidev._exchange.transfer import foresee, hand_over
 from unidev._memory.dlpack import is_capsule
+from unidev._observers import observers
 
 MOST_NESTING = 64
 
@@ -59,11 +61,13 @@ def to(x: Any, target: Any, *, dtype: Any = None, copy: bool | None = None, stre
         native, origin = backend.admit(x)
         place = origin.targets.get(target)
         if place is not None:
+            if copy is not None:
+                copy = checked_copy(copy)
             return hand_over(native, origin, place, None if dtype is None else as_dtype(dtype), copy, stream)
-    elif type(x) is UniArray and copy is not False and type(target) is str and target in x._place.targets:
+    elif type(x) is UniArray and copy is None and not observers and type(target) is str and target in x._place.targets:
         native, origin = unwrap(x)
         return hand_over(native, origin, resolve_place(target, origin), _optional_dtype(dtype), copy, stream)
-    return _to_in_general(x, target, dtype, copy, stream)
+    return _to_in_general(x, target, dtype, checked_copy(copy), stream)
 
 
 def _to_in_general(x: Any, target: Any, dtype: Any, copy: bool | None, stream: Any) -> Any:
@@ -81,19 +85,14 @@ def explain(x: Any, target: Any, *, dtype: Any = None, copy: bool | None = None,
     """What `to` would do with the same arguments, without doing it.
 
     The answer's `action` is "share", "copy" or "refuse", and its `reason` is a sentence whose wording may change.
-    For a container it is that of the array that fares worst.
+    For a container it is that of the array that fares worst. A DLPack capsule is refused, since a look uses it up.
     """
     plans: list[Plan] = []
+    copy = checked_copy(copy)
 
     def one(item: Any) -> None:
         try:
-            route = route_for(item, target)
-            if route is not None:
-                plans.append(route.explain(item, target, dtype, copy))
-            else:
-                native, origin = _unwrap_for(item, target, copy)
-                place, copies = resolve_place(target, origin), views.needs_copy(item, copy) or copy
-                plans.append(foresee(native, origin, place, _optional_dtype(dtype), copies))
+            plans.append(_plan_for(item, target, dtype, copy))
         except ExchangeError as error:
             plans.append(Plan("refuse", str(error)))
 
@@ -106,12 +105,27 @@ def explain(x: Any, target: Any, *, dtype: Any = None, copy: bool | None = None,
     return Plan(worst.action, worst.reason)
 
 
+def _plan_for(x: Any, target: Any, dtype: Any, copy: bool | None) -> Plan:
+    if is_capsule(x):
+        raise TypeError("explain would use this DLPack capsule up; wrap it with unidev.from_dlpack first")
+    route = route_for(x, target)
+    why_copied = views.why_copied(x) if views.needs_copy(x, copy) else None
+    if type(x) is not UniArray and type(x) not in container_routes and backend_of_type[type(x)] is None:
+        x, _, why_copied = admit_unreported(x, None if route else preferred_backend(target), copy)
+    if route is not None:
+        plan = route.explain(x, target, dtype, copy)
+    else:
+        native, origin = unwrap(x)
+        plan = foresee(native, origin, resolve_place(target, origin), _optional_dtype(dtype), copy)
+    return Plan("copy", why_copied) if why_copied and plan.action == "share" else plan
+
+
 def _optional_dtype(dtype: Any) -> Any:
     return None if dtype is None else as_dtype(dtype)
 
 
 def _unwrap_for(x: Any, target: Any, copy: bool | None) -> tuple[Any, Place]:
-    views.needs_copy(x, copy)
+    views.announce_copy(x, copy)
     if type(x) is UniArray or backend_of_type[type(x)] is not None:
         return unwrap(x)
     return unwrap(x, preferred_backend(target), copy)
@@ -161,6 +175,8 @@ def asarray(
     and `copy` act as in `to`. With no `device` an array stays where it is, and a new one is NumPy's.
     """
     dtype = _optional_dtype(dtype)
+    if copy is not None:
+        copy = checked_copy(copy)
     if type(obj) is UniArray:
         array = obj
         if stream is not None:
@@ -187,6 +203,7 @@ def _wrap_written_on(native: Any, place: Place, stream: Any, into: UniArray | No
 
 
 def _moved(array: UniArray, place: Place, dtype: Any, copy: bool | None, stream: Any) -> UniArray:
+    views.announce_copy(array, copy)
     native, place = place.backend.admit(hand_over(*unwrap(array), place, dtype, copy, stream))
     if stream is None or place.ordinal is None or place.backend.immutable:
         return wrap(native, place)

@@ -59,8 +59,9 @@ def load(header: dict[str, Any], data: Any) -> "UniArray":
         )
     host = _elements(header, memoryview(data))
     place = _usable_place(header["device"], host.dtype)
-    # An array that was writable stays so, even if its bytes arrive read-only.
-    keep_writable = not (host.flags.writeable or header["readonly"])
+    # An array that took assignments still does, even if its bytes arrive read-only. JAX's did, on read-only memory.
+    was_writable = not header["readonly"] or (header["device"].startswith("jax") and not place.backend.immutable)
+    keep_writable = was_writable and not host.flags.writeable
     return _array.handover.asarray(host, device=place.device, copy=keep_writable or None)
 
 

@@ -14,6 +14,8 @@ from unidev._backends.indexing import indexing_of
 from unidev._backends.windows import Window
 from unidev._cuda.streams import order
 from unidev._errors import ExchangeError
+from unidev._exchange.copy_option import checked_copy
+from unidev._exchange.transfer import report_copy
 from unidev._memory.layout import Layout
 from unidev._memory.record import Record
 
@@ -178,9 +180,16 @@ def needs_copy(array: Any, copy: bool | None) -> bool:
     """Whether a hand-over of `array` gives a copy, whatever its target. Raises if `copy` forbids that."""
     if type(array) is not UniArray or type(array._state) is not Reversed:
         return False
-    if copy is False:
-        raise ExchangeError(
-            f"copy=False, but a copy is needed: {array.backend} cannot hold this view's negative strides; "
-            "pass copy=None to allow one"
-        )
+    if checked_copy(copy) is False:
+        raise ExchangeError(f"copy=False, but a copy is needed: {why_copied(array)}; pass copy=None to allow one")
     return True
+
+
+def why_copied(array: UniArray) -> str:
+    return f"{array.backend} cannot hold this view's negative strides"
+
+
+def announce_copy(array: Any, copy: bool | None) -> None:
+    """Before a hand-over: refuses or reports the copy of `needs_copy`. The hand-over reports one that was asked for."""
+    if needs_copy(array, copy) and not copy:
+        report_copy(array._native, array._place, why_copied(array))

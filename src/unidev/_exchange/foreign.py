@@ -12,11 +12,13 @@ from unidev._backends.registry import backend_of_type, gpu_adopters, host_place
 from unidev._cuda.streams import HOST, LEGACY, Stream, resolve_stream
 from unidev._errors import ExchangeError, UnsupportedTypeError
 from unidev._exchange.plan import can_view, layout_obstacle
+from unidev._exchange.transfer import report_copy
 from unidev._memory import cai, dlpack
 from unidev._memory.layout import Layout, invalid, require_gpu_memory
 from unidev._memory.loans import open_loan
 from unidev._memory.owners import anchored
 from unidev._memory.record import Record
+from unidev._observers import observers
 
 # Readers for the arrays of other libraries, by top-level package. Given an object and `copy`, each returns an array
 # that `admit` takes, or else that object.
@@ -24,6 +26,13 @@ readers: dict[str, Callable[[Any, bool | None], Any]] = {}
 
 _GPU_PROTOCOL = "__cuda_array_interface__"
 _PROTOCOLS = ("__dlpack__", _GPU_PROTOCOL, "__array_interface__", "__array_struct__", "__array__")
+
+
+class OnlyAsCopyError(ExchangeError):
+    """A stranger's values do not lie in one array. Its argument says why."""
+
+    def __str__(self) -> str:
+        return f"copy=False and write=True need memory to share, but {self.args[0]}; work on a copy, from asarray(x)"
 
 
 def is_array(obj: Any) -> bool:
@@ -41,6 +50,26 @@ def admit(obj: Any, prefer: Backend | None = None, copy: bool | None = None) -> 
     backend = backend_of_type[type(obj)]
     if backend is not None:
         return backend.admit(obj)
+    if not observers:
+        return _admit_stranger(obj, prefer, copy)
+    native, place, why_copied = admit_unreported(obj, prefer, copy)
+    if why_copied is not None:
+        report_copy(native, place, why_copied)
+    return native, place
+
+
+def admit_unreported(obj: Any, prefer: Backend | None, copy: bool | None) -> tuple[Any, Place, str | None]:
+    """Like `admit` for a stranger, with the reason if that took a copy, of which no trace is told."""
+    try:
+        return *_admit_stranger(obj, prefer, False), None
+    except OnlyAsCopyError as error:
+        if copy is False:
+            raise
+        reason = error.args[0]
+    return *_admit_stranger(obj, prefer, copy), reason
+
+
+def _admit_stranger(obj: Any, prefer: Backend | None, copy: bool | None) -> tuple[Any, Place]:
     for package in packages_of(obj):
         if package in readers and (array := readers[package](obj, copy)) is not obj:
             return admit(array, prefer, copy)
@@ -140,13 +169,29 @@ def _as_numpy(obj: Any, copy: bool | None) -> Any:
         raise UnsupportedTypeError("this array is sparse; pass x.toarray() or x.todense()")
     if not is_array(obj):
         raise TypeError(f"{type(obj).__name__} is not an array; unidev.asarray makes one from numbers and lists")
+    if hasattr(type(obj), "__dask_graph__") and obj.__dask_graph__() is not None:
+        return _computed(obj, copy)
     source = obj if any(hasattr(obj, name) for name in _PROTOCOLS) else _buffer_of(obj)
+    return _shared(source) if copy is False else np.asanyarray(source)
+
+
+def _shared(obj: Any) -> Any:
+    described = hasattr(obj, "__array_interface__") or hasattr(obj, "__array_struct__") or _buffer_of(obj) is not None
     try:
-        return np.asanyarray(source, copy=False if copy is False else None)
-    except ValueError as error:
-        if copy is False:
-            raise ExchangeError(f"copy=False, but this {type(obj).__name__} gives its values only as a copy") from error
-        raise
+        # Called through NumPy, an `__array__` from before the keyword `copy` would warn as well as fail.
+        return np.asanyarray(obj if described else obj.__array__(copy=False), copy=False)
+    except (TypeError, ValueError) as error:
+        raise OnlyAsCopyError(f"this {type(obj).__name__} gives its values only as a copy") from error
+
+
+def _computed(lazy: Any, copy: bool | None) -> Any:
+    """Dask's own `__array__` drops a mask, and ignores `copy`."""
+    if copy is False:
+        raise OnlyAsCopyError("this array is lazy, so its values must be computed")
+    values = np.asanyarray(lazy.compute())
+    if isinstance(values, np.ma.MaskedArray):
+        raise UnsupportedTypeError("this array is masked, and its mask would be lost; pass dask.array.ma.filled(x)")
+    return values
 
 
 def _is_sparse(obj: Any) -> bool:

@@ -1,7 +1,8 @@
 """Reads and makes Awkward's arrays, whose buffers are NumPy's on the host and CuPy's on a GPU."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import awkward as ak
@@ -9,6 +10,7 @@ import awkward as ak
 from unidev._cuda.streams import Stream
 from unidev._errors import UnsupportedTypeError
 from unidev._integrations.nesting import Nesting, missing_values, namespace_of, not_numbers, records
+from unidev._observers import report
 
 ARRAY_TYPES = (ak.Array, ak.Record, ak.contents.Content)
 
@@ -66,6 +68,24 @@ def assemble(values: Any, offsets: Sequence[Any], stream: Stream | None = None) 
     if stream is not None and "numba" in sys.modules:
         # Asking for the type makes the tables of pointers that a kernel reads. Left to the launch, they would be
         # filled and freed in the order of CuPy's current stream.
-        with sys.modules["cupy"].cuda.Stream.from_external(stream):
+        with _working_on(stream):
             array.numba_type  # noqa: B018
     return array
+
+
+@contextlib.contextmanager
+def packed_for_writing(values: Any, stream: Stream | None) -> Iterator[Any]:
+    """Row-major `values`, or such a copy that is committed. Awkward would give a kernel a copy, and drop it."""
+    if values.flags.c_contiguous:
+        yield values
+        return
+    report("copy", values.nbytes, "a kernel can write an Awkward array's values only if they are packed")
+    with _working_on(stream):
+        packed = values.copy(order="C")
+    yield packed
+    with _working_on(stream):
+        values[...] = packed
+
+
+def _working_on(stream: Stream | None) -> Any:
+    return contextlib.nullcontext() if stream is None else sys.modules["cupy"].cuda.Stream.from_external(stream)

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from unidev._errors import ExchangeError, UnsupportedTypeError
-from unidev._exchange.foreign import admit, packages_of
+from unidev._errors import UnsupportedTypeError
+from unidev._exchange.foreign import OnlyAsCopyError, admit, packages_of
+from unidev._observers import report
 
 # Each of these modules has its library's `ARRAY_TYPES`, and `take_apart`, which makes a `Nesting` of one.
 READERS = {"awkward": "awkward_arrays", "pyarrow": "arrow_arrays"}
+_GATHERED = "this array's values must be gathered"
 
 
 def library_reader(x: Any) -> Any:
@@ -76,6 +78,8 @@ class Nesting:
             levels, values = [(count, size)], values.reshape(count * size, *inner)
         if not levels:
             raise TypeError("this array is flat; use unidev.asarray, or cut it into lists with Ragged(values, offsets)")
+        if self.copied:
+            report("copy", values.nbytes, _GATHERED)
         while len(levels) > 1 and isinstance(levels[-1], tuple):
             values = values.reshape(*levels.pop(), *values.shape[1:])
         return values, [np.arange(level[0] + 1) * level[1] if isinstance(level, tuple) else level for level in levels]
@@ -84,7 +88,7 @@ class Nesting:
         """One native array, if the lists of each level are equally long."""
         shapes = [level if isinstance(level, tuple) else _count_and_size(level) for level in self.levels]
         if self.copied and copy is False:
-            raise ExchangeError("copy=False, but this array's values must be gathered; pass copy=None to allow it")
+            raise OnlyAsCopyError(_GATHERED)
         if not shapes:
             return self.values
         # Splitting the first axis never copies.

@@ -42,6 +42,8 @@ def orders_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -
 def array_type(array: UniArray, cls: Any = types.Array) -> Any:
     layout = memory_layout(array)
     order, readonly = orders_of(layout.shape, layout.strides, layout.dtype.itemsize)[0], array.readonly
+    if layout.nbytes and any(n > 1 and not step for n, step in zip(layout.shape, layout.strides, strict=True)):
+        readonly = True  # A broadcast, which only NumPy marks so.
     if isinstance(array._state, Derived) or not layout.literal:
         # It arrives as a copy, which only a kernel launch can commit.
         order, readonly = "A", readonly or layout.ordinal is None

@@ -37,6 +37,8 @@ class RaggedRoute:
         trip = _Trip(x, target, None, False if write else None, stream)
         with contextlib.ExitStack() as scope:
             views = [scope.enter_context(borrow(trip.values, trip.device, write=write, stream=stream))]
+            if write and trip.to_awkward:
+                views[0] = scope.enter_context(_awkward_arrays().packed_for_writing(views[0], trip.stream))
             for level, cast in list(trip)[1:]:
                 if cast is not None:
                     level = handover.asarray(level, dtype=cast)
@@ -54,8 +56,8 @@ class _Trip:
         native, origin = unwrap(values, None, copy)
         self.values = values if type(values) is UniArray else native
         # Numba takes nested lists as Awkward arrays.
-        self._to_awkward = type(target) is str and target.strip().lower() in handover.target_routes
-        if self._to_awkward:
+        self.to_awkward = type(target) is str and target.strip().lower() in handover.target_routes
+        if self.to_awkward:
             _check_awkward_holds(native, origin, dtype)
             self._place = (
                 host_place() if origin.ordinal is None else backend_named("cupy").place("cuda", origin.ordinal)
@@ -63,10 +65,10 @@ class _Trip:
         else:
             self._place = origin if target is None else resolve_place(target, origin)
         self.device = target if target is None or self._place.sharded else self._place.device
-        self._stream: Stream | None = None
+        self.stream: Stream | None = None
         if self._place.ordinal is not None and not self._place.backend.immutable:
             on = self._place.current_stream() if stream is None else stream
-            self._stream = resolve_stream(on, self._place.ordinal)
+            self.stream = resolve_stream(on, self._place.ordinal)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         """Each part, with the dtype to cast it to or None."""
@@ -77,11 +79,14 @@ class _Trip:
             yield level, narrower.get(level.dtype) if len(below) < 2**31 else None
 
     def arrive(self, parts: list[Any]) -> Any:
-        if self._to_awkward:
-            awkward = importlib.import_module(f"{__package__}.awkward_arrays")
-            return awkward.assemble(parts[0], parts[1:], self._stream)
-        values, *offsets = (part if type(part) is UniArray else wrap(*unwrap(part), self._stream) for part in parts)
+        if self.to_awkward:
+            return _awkward_arrays().assemble(parts[0], parts[1:], self.stream)
+        values, *offsets = (part if type(part) is UniArray else wrap(*unwrap(part), self.stream) for part in parts)
         return unchecked(values, offsets)
+
+
+def _awkward_arrays() -> Any:
+    return importlib.import_module(f"{__package__}.awkward_arrays")
 
 
 def _check_awkward_holds(native: Any, place: Place, dtype: Any) -> None:
