@@ -256,3 +256,17 @@ def test_a_container_that_holds_itself():
     endless.append(endless)
     with pytest.raises(ValueError, match="holds itself"):
         ud.runs_on("numpy")(len)(endless)
+
+
+@pytest.mark.parametrize(
+    ("target", "caller", "body"),
+    [
+        ("numpy", "torch:cpu", lambda x: np.frombuffer(bytes(12), np.float32)),
+        ("numpy", "torch:cpu", lambda x: np.broadcast_to(np.float32(0), 3)),
+        ("torch:cpu", "numpy", lambda x: torch.zeros(1).expand(3)),
+    ],
+)
+def test_a_read_only_or_broadcast_result_is_the_callers_to_write(target, caller, body):
+    result = ud.runs_on(target)(body)(make(X, caller))
+    ud.asarray(result)[0] = 1
+    assert result.tolist() == [1, 0, 0]

@@ -296,3 +296,43 @@ def test_two_frameworks_cannot_both_follow_a_call():
     weight = torch.ones(3, requires_grad=True)
     with pytest.raises(ValueError, match=r"scaled_sine.*detach"):
         jax.jit(lambda x: scaled_sine("torch:cpu")(x, weight))(X)
+
+
+@pytest.mark.parametrize("target", ["numpy", "torch:cpu"])
+@pytest.mark.parametrize("constant", [False, True])
+def test_autograd_does_not_add_into_what_a_vjp_gave(target, constant):
+    ones = make(np.ones(3), target, "f4")
+
+    def vjp(inputs, outputs, cotangents):
+        gradient = ones if constant else cotangents[0] * 1
+        return gradient, gradient
+
+    add = ud.runs_on(target, vjp=vjp)(lambda x, y: x + y)
+    x, y = (torch.zeros(3, requires_grad=True) for _ in range(2))
+    for _ in range(2):
+        add(x, y).sum().backward()
+    assert x.grad.tolist() == y.grad.tolist() == [2] * 3
+    assert ones.tolist() == [1] * 3
+
+
+def test_a_later_change_to_a_container_reaches_neither_compiled_code_nor_the_gradient():
+    def vjp(inputs, outputs, cotangents, options):
+        return cotangents[0] * options["factors"][0]
+
+    scale = ud.runs_on("numpy", returns=like, vjp=vjp)(lambda x, options: x * options["factors"][0])
+    options, t = {"factors": [2]}, torch.ones(3, requires_grad=True)
+    compiled, loss = jax.jit(lambda x: scale(x, options)).lower(X).compile(), scale(t, options).sum()
+    options["factors"][0] = 100
+    loss.backward()
+    assert t.grad.tolist() == [2] * 3
+    assert_same(compiled(X), 2 * X)
+
+
+@pytest.mark.parametrize("target", ["numpy", "torch:cpu", "torch", "jax:cpu"])
+def test_a_later_write_to_another_frameworks_argument_does_not_change_the_gradient(target):
+    t, weights = torch.zeros(3, requires_grad=True), X.copy()
+    vjp = (lambda inputs, outputs, cotangents: (cotangents[0] * inputs[1], None)) if target == "numpy" else None
+    loss = ud.runs_on(target, vjp=vjp)(lambda x, y: x * y)(t, weights).sum()
+    weights[:] = 100
+    loss.backward()
+    assert_same(t.grad, X)

@@ -41,7 +41,9 @@ class _Forward(torch.autograd.Function):
             step = context.operation.backward(context.wanted, given)
             tensors = (*context.saved_tensors, *_conjugates(list(compress(cotangents, given))))
             found = _Backward.apply(context.operation.name, step, *tensors)
-            gradients = substitute(gradients, context.wanted, _conjugates(found))
+            # Autograd adds into what it is given, and a vjp may give one array twice, or a constant.
+            own = [None if gradient is None else gradient.clone() for gradient in _conjugates(found)]
+            gradients = substitute(gradients, context.wanted, own)
         return None, None, *gradients
 
     @staticmethod

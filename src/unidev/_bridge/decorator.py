@@ -71,15 +71,19 @@ def _call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         error.add_note(f"This came from an argument of {function.name}, which runs on {function.target}.")
         raise
     caller = caller_among(sources)
-    call = Call(function, arguments, None if caller is None else caller.backend)
     tracing = _tracing_backend(function, sources)
-    if tracing is not None and tracing.immutable:
-        # A trace keeps its constants, and they must not change afterwards.
+    follows = tracing is not None and not (function.target.is_native_to(tracing) and function.vjp is None)
+    # A call that is followed reads its arguments again later: when compiled code runs, or for the gradient.
+    call = Call(
+        function, trees.detached(arguments) if follows else arguments, None if caller is None else caller.backend
+    )
+    if tracing is not None:
+        # A trace and autograd keep their constants, and cannot see another framework change them.
         sources = [
             (native if place.backend is tracing else hand_over(native, place, place, copy=True), place)
             for native, place in sources
         ]
-    if tracing is None or (function.target.is_native_to(tracing) and function.vjp is None):
+    if tracing is None or not follows:
         outputs = run_now(call, call.forward, sources, caller)
     else:
         own = [native for native, place in sources if place.backend is tracing]

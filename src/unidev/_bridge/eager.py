@@ -73,7 +73,7 @@ def argument_at(call: Call, native: Any, origin: Place, place: Place) -> Any:
 
 
 def _result_at(result: Any, home: Place, place: Place, arguments: Sequence[Any]) -> Any:
-    """A result is the caller's own to write, so it shares neither immutable memory nor an argument's."""
+    """A result is the caller's own to write, so it is no broadcast, and shares no read-only or argument's memory."""
     backend = place.backend
     result, origin = backend.admit(result)
     if home.backend is backend:
@@ -82,6 +82,10 @@ def _result_at(result: Any, home: Place, place: Place, arguments: Sequence[Any])
         home = home.backend.default_place()
     if backend.immutable:
         return hand_over(result, origin, home, copy=True)
-    low, high = backend.layout(result, origin).extent()
+    layout = backend.layout(result, origin)
+    repeats = any(length > 1 and not stride for length, stride in zip(layout.shape, layout.strides, strict=True))
+    if (layout.readonly or repeats) and not home.backend.immutable:
+        return hand_over(result, origin, home, copy=True)
+    low, high = layout.extent()
     extents = (backend.layout(argument, place).extent() for argument in arguments)
     return hand_over(result, origin, home, copy=any(low < end and start < high for start, end in extents) or None)

@@ -55,6 +55,11 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
     return _mapped(lambda leaf: values[leaf.index] if type(leaf) is Slot else leaf, template, 0)
 
 
+def detached(template: Any) -> Any:
+    """`template` in containers of its own, which later changes to the caller's do not reach."""
+    return _mapped(lambda leaf: leaf, template, 0, detach=True)
+
+
 def slots(template: Any) -> dict[Path, int]:
     return {path: leaf.index for path, leaf in leaves(template).items() if type(leaf) is Slot}
 
@@ -83,14 +88,14 @@ def _is_array_like(obj: Any) -> bool:
     return hasattr(obj, "shape") and hasattr(obj, "dtype")
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any, depth: int) -> Any:
-    """A container in which nothing changes is kept as the object it is."""
+def _mapped(function: Callable[[Any], Any], tree: Any, depth: int, detach: bool = False) -> Any:
+    """A container in which nothing changes is kept as the object it is, unless it is mutable and `detach` is set."""
     children = _children(tree, depth)
     if children is None:
         return function(tree)
-    changes = {key: new for key, child in children if (new := _mapped(function, child, depth + 1)) is not child}
+    changes = {key: new for key, child in children if (new := _mapped(function, child, depth + 1, detach)) is not child}
     if not changes:
-        return tree
+        return copy.copy(tree) if detach and not isinstance(tree, tuple) else tree
     if isinstance(tree, (list, tuple)):
         items = [changes.get(index, item) for index, item in enumerate(tree)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
