@@ -166,6 +166,8 @@ def _computing(function: _Function, place: Place) -> _Function:
         values = [*arguments, *options.values()]
         if _any_wrapped(values):
             return function(*arguments, **options)
+        if options.get("device") is not None:  # A stop at the bound device could narrow the operand.
+            return function(*arguments, **{**options, "device": resolve_place(options["device"], place).device})
         if not any(map(_is_native, values)) and not isinstance(arguments[0], str):
             return function(bring(arguments[0]), *arguments[1:], **options)
         return function(

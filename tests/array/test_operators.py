@@ -162,3 +162,44 @@ def test_the_repr_copes_with_gradients_tracers_and_deleted_arrays():
     x = wrapped(LEFT, "jax:cpu")
     x.native.delete()
     assert all(text.startswith("UniArray(shape=(2, 2), dtype=int32") for text in (*shown, repr(x)))
+
+
+IN_PLACE_RELUS = [
+    lambda x: torch.relu_(x),
+    lambda x: torch.nn.functional.relu(x, inplace=True),
+    lambda x: torch._foreach_clamp_min_([x], 0),
+]
+
+
+@pytest.mark.parametrize("relu", IN_PLACE_RELUS)
+def test_torchs_in_place_functions_write_only_where_they_may(relu):
+    values = np.float32([-1, 2])
+    frozen = values.copy()
+    frozen.flags.writeable = False
+    backwards = [wrapped(values[::-1], device)[::-1] for device in ("torch:cpu", "numpy")]
+    for x in (wrapped(values, "jax:cpu"), ud.asarray(frozen), *backwards):
+        with pytest.raises(ValueError, match="borrow"):
+            relu(x)
+        assert_same(x.native, values)
+    for device in ("torch:cpu", "numpy"):
+        x = wrapped(values, device)
+        in_jax = x.to_device("jax:cpu")
+        relu(x)
+        check(x, np.float32([0, 2]), device)
+        assert_same(in_jax.native, values)
+
+
+def test_a_tuple_for_torchs_out_is_assigned(host_device):
+    original = make([0, 0], "jax:cpu", "f4")
+    values, positions = ud.asarray(original), wrapped([0, 0], host_device, "i4")
+    assert torch.sort(wrapped([2, 1], "torch:cpu", "f4"), out=(values, positions)).values is values
+    check(values, np.float32([1, 2]), "jax:cpu")
+    check(positions, np.int32([1, 0]), host_device)
+    assert not original.any()
+
+
+@pytest.mark.parametrize(("value", "dtype", "narrow"), [(1000, "i4", "i1"), (1e5, "f4", "f2")])
+def test_a_weakly_typed_array_is_updated_in_its_own_dtype(value, dtype, narrow):
+    x = ud.asarray(jax.numpy.full(2, value))
+    x += jax.numpy.ones(2, narrow)
+    assert_same(x.native, np.full(2, value + 1, dtype))

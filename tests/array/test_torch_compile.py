@@ -135,3 +135,8 @@ print(torch.compile(function, fullgraph=True)(torch.arange(4.0, device={place[6:
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert done.stdout.strip() == "[0.0, 3.0, 2.0, 1.0]", done.stderr
+
+
+def test_torchs_own_functions_take_a_uniarray(place):
+    step = compiled(lambda x: torch.neg(x) + torch.nn.functional.relu(x - 5, inplace=True))
+    assert_same(step(ud.asarray(make(VALUES, place))), np.maximum(VALUES - 5, 0) - VALUES)

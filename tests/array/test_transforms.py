@@ -186,3 +186,35 @@ def test_the_operand_that_is_traced_decides_the_backend():
     with pytest.raises(BufferError, match="runs_on"):
         jax.grad(lambda x: (ud.asarray(x) * tensor).native.sum())(jnp.asarray(GRID))
     assert read(tensor).tolist() == GRID.tolist()
+
+
+@pytest.mark.parametrize("statement", ["y **= 2", "y **= w", "y %= w", "y @= w", "y *= y", "y *= w[0]"])
+@pytest.mark.parametrize("left_needs_gradient", [True, False])
+def test_in_place_operators_keep_what_autograd_needs(statement, left_needs_gradient):
+    def gradients(statement, wrap):
+        x = torch.tensor([[1.0, 2.0], [4.0, 5.0]], requires_grad=left_needs_gradient)
+        w = torch.full((2, 2), 3.0, requires_grad=True)
+        names = {"y": wrap(x * 1), "w": wrap(w)}
+        exec(statement, names)
+        (ud.to(names["y"], "torch") + w).sum().backward()
+        return x.grad, w.grad
+
+    expected = gradients("y = " + statement.replace("=", ""), lambda tensor: tensor)
+    torch.testing.assert_close(gradients(statement, ud.asarray), expected)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda s: ud.linspace(0, s, 3), lambda s: ud.arange(s), lambda s: ud.fft.rfftfreq(4, d=s)]
+)
+def test_an_argument_that_is_read_as_a_number_does_not_drop_a_gradient(use):
+    with pytest.raises(TypeError, match="gradient would be lost"):
+        jax.grad(lambda s: use(ud.asarray(s)))(2.0)
+    with pytest.raises(TypeError, match="gradient would be lost"):
+        use(ud.asarray(torch.tensor(2.0, requires_grad=True)))
+    assert_same(use(ud.asarray(torch.tensor(2.0))).native, use(2.0).native)
+
+
+@pytest.mark.parametrize("convert", [float, complex])
+def test_a_tracer_does_not_become_a_number(convert):
+    with pytest.raises(jax.errors.ConcretizationTypeError):
+        jax.grad(lambda s: abs(convert(ud.asarray(s))) * s)(2.0)

@@ -169,3 +169,14 @@ def test_dtype_questions():
     assert ud.can_cast(ud.uint8, ud.int16)
     assert not ud.can_cast(ud.int8, ud.uint64)
     assert ud.broadcast_shapes((None, 1), (3,), ()) == (None, 3)
+
+
+def test_an_operand_goes_straight_to_the_device_that_is_named():
+    xp, precise = ud.namespace("jax:cpu"), np.array([1 + 1e-12])
+    assert_same(xp.astype(precise, xp.float64, device="torch:cpu").native, precise)
+    assert_same(xp.astype(np.array([2**40]), xp.int64, device="numpy").native, [2**40])
+    assert_same(xp.zeros_like(precise, device="numpy").native, [0.0])
+
+
+def test_diff_takes_its_order_by_position_as_scikit_learn_gives_it():
+    assert_same(ud.namespace("numpy").diff(ud.asarray([1, 4, 9, 16]), 2).native, [2, 2])

@@ -273,6 +273,9 @@ class UniArray(NumPyMethods, Storage):
             raise error(f"only a 0-dimensional array converts to {name}, and this one has shape {self.shape}")
         if observers and self._place.ordinal is not None:
             report("host wait", self.dtype.itemsize, f"an array on {self.device} is converted to {name}")
+        if name in ("float", "complex") and self._place.backend.is_traced(self._native):
+            # The framework's own conversion objects to losing a gradient, which its `item` does not.
+            return dispatch.run(lambda place, native: float(native) if name == "float" else complex(native), (self,))
         return dispatch.run(lambda place, native: native.item(), (self,))
 
     def __bool__(self, /) -> bool:

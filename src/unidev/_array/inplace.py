@@ -14,8 +14,11 @@ def update(name: str, array: UniArray, other: Any) -> None:
     """`array = name(array, other)`, in place."""
 
     def rebuild(place: Place, native: Any, operand: Any) -> Any:
-        backend, result = place.backend, place.ops[name](native, operand)
-        dtype, computed = backend.dtype_of(native), backend.dtype_of(result)
+        backend, dtype = place.backend, place.backend.dtype_of(native)
+        if getattr(native, "weak_type", False):  # It would yield to a narrower operand; a copy holds to its dtype.
+            native = backend.copy(native, dtype, place)
+        result = place.ops[name](native, operand)
+        computed = backend.dtype_of(result)
         if tuple(result.shape) != tuple(native.shape):
             raise ValueError(
                 f"an in-place {name} cannot change the shape {tuple(native.shape)} to {tuple(result.shape)}"
@@ -27,7 +30,12 @@ def update(name: str, array: UniArray, other: Any) -> None:
         return backend.copy(np.asarray(result) if isinstance(result, np.generic) else result, dtype, place)
 
     def mutate(place: Place, native: Any, operand: Any) -> None:
-        if not place.backend.update_in_place(name, native, operand, place):
-            place.ops["setitem"](native, ..., rebuild(place, native, operand))
+        backend, before = place.backend, native
+        traced_twice = operand is native and backend.is_traced(native)
+        if not traced_twice and backend.update_in_place(name, native, operand, place):
+            return
+        if backend.is_traced(native) or (isinstance(operand, place.array_type) and backend.is_traced(operand)):
+            before = backend.copy(native, backend.dtype_of(native), place)  # The gradient needs the old values.
+        place.ops["setitem"](native, ..., rebuild(place, before, before if operand is native else operand))
 
     dispatch.write(array, (other,), mutate, rebuild)

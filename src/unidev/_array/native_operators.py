@@ -1,12 +1,13 @@
 """What happens when a native array on the left meets a `UniArray`, or a framework's function is given one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from unidev._array import dispatch, handover, inplace
 from unidev._array.array import UniArray
 from unidev._array.operands import is_operand, wrap_operand
 from unidev._backends.registry import backend_named, resolve_place
+from unidev._errors import ReadOnlyError
 from unidev._memory.layout import MAX_DIMENSIONS
 
 
@@ -36,7 +37,40 @@ def call_natively(
         return item
 
     out = kwargs.get("out")
-    if type(out) is UniArray:  # A native write would miss its views, and could reach memory that must not change.
-        out[...] = call_natively(backend_name, function, args, {key: kwargs[key] for key in kwargs.keys() - {"out"}})
-        return out
+    if _wrapped_in(out):  # A native write would miss its views, and could reach memory that must not change.
+        result = call_natively(backend_name, function, args, {key: kwargs[key] for key in kwargs.keys() - {"out"}})
+        targets, several = _as_sequence(out), isinstance(result, tuple | list)
+        for target, value in zip(targets, _as_sequence(result), strict=True):
+            target[...] = value
+        return type(result)(targets) if several else targets[0]
+    _prepare_native_writes(backend_name, function, args, kwargs)
     return function(*native(args), **{key: native(value) for key, value in kwargs.items()})
+
+
+def _as_sequence(item: Any) -> Sequence[Any]:
+    return item if isinstance(item, tuple | list) else (item,)
+
+
+def _wrapped_in(argument: Any) -> list[UniArray]:
+    return [item for item in _as_sequence(argument) if type(item) is UniArray]
+
+
+def _prepare_native_writes(
+    backend_name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """A function whose name ends in an underscore, or that is given `inplace=True`, writes to its first argument."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if not (kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))):
+        return
+    for array in _wrapped_in(args[0] if args else next(iter(kwargs.values()), None)):
+        if array._place.backend.immutable or array.readonly or handover.explain(array, backend_name).action != "share":
+            raise ReadOnlyError(
+                f"{name} works in place, but {backend_name} would get a copy of this array, or memory that must not "
+                f"change; call it inside unidev.borrow(x, {backend_name!r}, write=True), or on a copy if x is read-only"
+            )
+        # A write of nothing: it follows the memory's readers, and JAX arrays that share the memory leave it.
+        dispatch.write_memory(array, (), lambda place, native: None)
+
+
+# A compiled function counts as native work, and its tracer could follow none of the above.
+_prepare_native_writes._torchdynamo_inline = lambda *arguments: None  # type: ignore[attr-defined]

@@ -71,7 +71,15 @@ def as_number(value: Any) -> Any:
     """A scalar of any framework as Python's."""
     if type(value) in PYTHON_SCALARS:
         return value
-    return value.item() if isinstance(value, np.generic) else as_array(value)._element("a number")
+    if isinstance(value, np.generic):
+        return value.item()
+    array = as_array(value)
+    if array.dtype.kind not in "biu" and array._place.backend.is_traced(array._native):
+        raise TypeError(
+            "this argument is read as a plain number, so it cannot be traced and its gradient would be lost; "
+            "pass a constant and scale the result, or use detach() or jax.lax.stop_gradient"
+        )
+    return array._element("a number")
 
 
 def as_integers(values: Any) -> tuple[int, ...]:

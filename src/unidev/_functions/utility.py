@@ -23,7 +23,7 @@ def any(x: AnyArray, /, *, axis: Axes | None = None, keepdims: bool = False) -> 
 
 
 def diff(
-    x: AnyArray, /, *, axis: int = -1, n: int = 1, prepend: AnyArray | None = None, append: AnyArray | None = None
+    x: AnyArray, /, n: int = 1, *, axis: int = -1, prepend: AnyArray | None = None, append: AnyArray | None = None
 ) -> UniArray:
     """The differences of neighbours along `axis`, taken `n` times, after `prepend` and `append` are joined on."""
     array = as_array(x)
