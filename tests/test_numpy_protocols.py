@@ -27,6 +27,8 @@ np.expand_dims(x, (0, 2)), np.broadcast_to(x, [2, 3, 4]), np.broadcast_arrays(x[
 np.atleast_2d(x[0], x), np.flip(x), np.flip(x, 1), np.roll(x, 1, 0), np.tile(x, 2), np.repeat(x, 2, 0)
 np.tril(x), np.triu(x, 1), np.concatenate([x, x], 1), np.concatenate((x[0], [1.5]), dtype="float32")
 np.stack([x, x], -1), np.vstack([x, x[0]]), np.hstack([x, x]), np.hstack([x[0], x[0, 0]])
+np.pad(x, 1), np.pad(x, 0), np.pad(x, [(0, 1), (2, 0)], constant_values=[(1, 2), (3, 4)]), np.pad(x > 0, (0, 1))
+np.pad(x, 5, "edge"), np.pad(x, 5, "reflect"), np.pad(x, 5, "symmetric"), np.pad(x, 5, mode="wrap")
 np.where(x > 0, x, 0), np.where(x > 0, 1, 0), np.where(x > 0, 1, 0.5), np.where(x, x, -x), np.where(x > 0)
 np.take(x, [2, 0], 1), np.take(x, 5), np.take_along_axis(x, np.argsort(x), 1), np.nonzero(x > 0)
 np.sort(x), np.sort(x, None), np.argsort(x, 0), np.searchsorted(np.sort(x[0]), x[1], "right")
@@ -125,6 +127,9 @@ def test_an_out_that_cannot_take_the_result_is_left_as_it_was():
     [
         (np.median, r"support numpy\.median; .* unidev.to\(x, 'numpy'\)"),
         (np.fft.fft, r"support numpy\.fft\.fft"),
+        (lambda x: np.pad(x, 1, "mean"), "padded only with"),
+        (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "padded only with"),
+        (lambda x: np.pad(x, 1.5), "pad_width is an integer"),
         (np.cbrt, "support the ufunc cbrt"),
         (lambda x: np.add.outer(x, x), r"support the ufunc add\.outer"),
         (lambda x: np.sin(x, where=False, out=x), "sin with where="),
@@ -207,3 +212,10 @@ def test_matplotlib_draws_the_same_picture(host_device, name):
 def test_the_manual_lists_every_function():
     page = (ROOT / "docs" / "numpy-protocols.md").read_text(encoding="utf-8")
     assert [f.__name__ for f in (*IMPLEMENTATIONS, *CREATORS) if f"`{f.__name__}`" not in page] == []
+
+
+def test_scipys_welch_pads_a_uniarray(host_device):
+    from scipy import signal
+
+    density = signal.welch(ud.asarray(make(VALUES.ravel(), host_device)), nperseg=4)[1]
+    np.testing.assert_allclose(np.asarray(density), signal.welch(VALUES.ravel(), nperseg=4)[1], rtol=1e-4)

@@ -139,6 +139,33 @@ def hstack(tup: Sequence[Any]) -> UniArray:
     return xp.concat(parts, axis=0 if parts[0].ndim == 1 else 1)
 
 
+@implements(np.pad)
+def pad(
+    array: UniArray, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0, reflect_type: str = "even"
+) -> UniArray:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or reflect_type != "even":
+        raise TypeError(
+            "a UniArray is padded only with a constant or with its own elements (edge, wrap, and even reflect or "
+            "symmetric); give NumPy unidev.to(x, 'numpy')"
+        )
+    widths, values = (np.broadcast_to(np.asarray(pairs), (array.ndim, 2)) for pairs in (pad_width, constant_values))
+    if widths.dtype.kind not in "iu":
+        raise TypeError(f"pad_width is an integer, a pair of them, or a pair for each axis, not {pad_width!r}")
+    if (widths < 0).any():
+        raise ValueError(f"pad_width cannot be negative, as it is in {pad_width!r}")
+    result = array
+    for axis in np.flatnonzero(widths.any(axis=1)).tolist():
+        if mode == "constant":
+            before, after = (
+                full_like(result, array.dtype.type(value), shape=(*result.shape[:axis], n, *result.shape[axis + 1 :]))
+                for n, value in zip(widths[axis].tolist(), values[axis].tolist(), strict=True)
+            )
+            result = xp.concat([before, result, after], axis=axis)
+        else:
+            result = xp.take(result, np.pad(np.arange(result.shape[axis]), widths[axis].tolist(), mode), axis=axis)
+    return copy(array) if result is array else result
+
+
 @implements(np.where)
 def where(condition: Any, /, *choices: Any) -> Any:
     if not choices:
