@@ -17,21 +17,25 @@ from benchmarks.natives import GPU, HOST, backend_of, module_of, ones
 BATCH = 200
 
 
-def first_hand_over(source, hand_over):
+def first_hand_over(source, hand_over, busy):
     """Seconds for each of a batch of arrays that nothing has seen. Each result is dropped at once."""
     seed = ones(source)
     fresh = [seed + seed for _ in range(BATCH)]
     if source.startswith("jax"):
         fresh[-1].block_until_ready()
     drain()
+    if busy:
+        module_of("torch").cuda._sleep(10**8)  # It spins on the default stream for longer than the batch takes.
     start = time.perf_counter()
     for x in fresh:
         hand_over(x)
     return (time.perf_counter() - start) / BATCH
 
 
-def timed(source, *hand_overs):
-    return best_of((functools.partial(first_hand_over, source, hand_over) for hand_over in hand_overs), repeats=25)
+def timed(source, *hand_overs, busy=False):
+    return best_of(
+        (functools.partial(first_hand_over, source, hand_over, busy) for hand_over in hand_overs), repeats=25
+    )
 
 
 def pairs(devices, where, each_at_most, mean_at_most):
@@ -43,6 +47,14 @@ def pairs(devices, where, each_at_most, mean_at_most):
         yield rows[-1]
     ours, peer = (statistics.geometric_mean(getattr(row, side) for row in rows) for side in ("ours", "peer"))
     yield Row(f"{where}: geometric mean of the six pairs", ours, "`from_dlpack`", peer, mean_at_most)
+
+
+def behind_a_busy_stream():
+    """Only into JAX does unidev do more when the source's stream has work pending."""
+    native = module_of("jax").from_dlpack
+    for source in GPU[:2]:
+        ours, peer = timed(source, lambda x: ud.to(x, "jax"), lambda x: native(x), busy=True)
+        yield Row(f"busy stream: {backend_of(source)} to jax", ours, "`from_dlpack`", peer, 1.5)
 
 
 def other_libraries(source, target):
@@ -66,6 +78,7 @@ def other_libraries(source, target):
 def rows():
     if has_gpu():
         yield from pairs(GPU, "GPU", 1.5, 0.7)
+        yield from behind_a_busy_stream()
     yield from pairs(HOST, "CPU", None, 1.0)
     yield from other_libraries("numpy", "torch:cpu")
     if has_gpu():
