@@ -105,12 +105,11 @@ def test_a_committed_jax_value_cannot_be_written_through_the_lingering_view():
 
 
 @pytest.mark.parametrize("target", [None, "numpy", "torch"])
-@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[:8]], ids=["whole", "view"])
-def test_a_write_to_a_borrowed_jax_array_is_kept_and_the_commit_refused(target, part):
+def test_a_write_to_a_borrowed_jax_array_is_kept_and_the_commit_refused(target):
     x = ud.asarray(make(VALUES, "jax:cpu"))
 
     def write_both():
-        with ud.borrow(part(x), target, write=True) as view:
+        with ud.borrow(x, target, write=True) as view:
             view[1] = -1
             x[0] = 9
 

@@ -25,6 +25,14 @@ VALUES = np.arange(2048, dtype=np.float32)
 SCENES = {}
 
 
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A process that a shell starts in the background ignores SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def scene(function):
     """Given a simulation and a CuPy array of `VALUES`, it sets the stage and returns the act to break."""
     SCENES[function.__name__] = function

@@ -35,8 +35,8 @@ def borrow(
 
     `write=True` works on any writable array. Where the memory cannot be shared, and for a JAX-backed `UniArray`,
     the block gets a copy, which is committed on exit unless the block raises. The commit replaces every element, so
-    do not write to `x` itself inside the block. If a JAX-backed `x` was written, it keeps that value, and the exit
-    raises `RuntimeError` instead of committing.
+    do not write to `x` itself inside the block. If a JAX-backed `x` that is no view was written, it keeps that value,
+    and the exit raises `RuntimeError` instead of committing.
     """
     route = route_for(x, target)
     if route is not None:
@@ -131,11 +131,10 @@ def _writing_new_value(x: Any, native: Any, origin: Place, place: Place, stream:
     backend.check_can_leave(native)
     if origin.sharded:
         raise ExchangeError("this array is sharded over several devices; gather it on one with to_device")
-    root = views.window_of(x)[0]
     if backend.immutable:
-        root._leave_share()  # Left to happen inside the block, it would look like a write.
+        x._leave_share()  # Left to happen inside the block, it would look like a write.
         native = public_native(x)
-    commit = _committer(x, native, root)
+    commit = _committer(x)
     if not backend.immutable or foresee(native, origin, place, None, None) is not SHARE:
         copy = hand_over(native, origin, place, None, True, None if stream is HOST else stream)
         yield copy
@@ -159,13 +158,13 @@ def _writing_new_value(x: Any, native: Any, origin: Place, place: Place, stream:
     commit(backend.seal(scratch, keeper))
 
 
-def _committer(x: UniArray, native: Any, root: UniArray) -> Callable[[Any], None]:
-    """A function that gives `x` a new value, unless `x` is immutable and no longer has the value `native`."""
-    root_native, place = root._native, x._place
+def _committer(x: UniArray) -> Callable[[Any], None]:
+    """A function that gives `x` a new value, unless it has been given another meanwhile."""
+    # A view's value is renewed by a write anywhere in its parent, so there a new one proves nothing.
+    before = None if isinstance(x._state, Derived) else x._native
 
     def commit(value: Any) -> None:
-        # A write to another part of a view's root is not lost, and only the values tell the two apart.
-        if root._native is not root_native and (root is x or _bytes_of(native, place) != _bytes_of(*unwrap(x))):
+        if before is not None and x._native is not before:
             raise RuntimeError(
                 "this array was written while it was borrowed for writing, so the borrowed copy is not committed; "
                 "inside the block, write only to the array that borrow yields"
@@ -173,10 +172,6 @@ def _committer(x: UniArray, native: Any, root: UniArray) -> Callable[[Any], None
         dispatch.replace_value(x, value)
 
     return commit
-
-
-def _bytes_of(native: Any, place: Place) -> Any:
-    return hand_over(native, place, host_place()).tobytes()
 
 
 @contextlib.contextmanager

@@ -32,6 +32,8 @@ class Buffer:
     # Whether anything that outlives a borrow has been given the memory.
     aliased: bool = False
     borrows: int = 0
+    # For a JAX value: how often it has been replaced.
+    replaced: int = 0
 
 
 @dataclass(eq=False)

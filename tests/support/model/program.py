@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import traceback
 
 import numpy as np
+import pytest
 
 import unidev as ud
 from tests.support.model.oracle import Array, Buffer, Use
+from unidev._array.state import Derived
 
 STREAMS = 5
 MUTABLE = ("cupy", "torch")
@@ -194,6 +197,7 @@ class Program:
         """After a write through unidev, which must have deleted the bare JAX arrays on that memory."""
         if array.is_jax:
             array.buffer.backing = None
+            array.buffer.replaced += 1
             return
         for other in [a for a in self.arrays if a.is_jax and a.kind != "wrapped" and a.memory() is array.buffer]:
             assert other.value.is_deleted(), f"the JAX array {other.name} is still on memory that was written"
@@ -210,12 +214,19 @@ class Program:
             memory.quiet = False
 
     def end_borrow(self, borrow, error=None):
-        scope, source, array, commits = borrow
+        scope, source, array, commits, replaced = borrow
         self.borrows.remove(borrow)
         if commits:
             self.reading(source)
         self.say(f"the borrow of {source.name} as {array.name} ends" + (" with an exception" if error else ""))
-        assert not scope.__exit__(error and type(error), error, None)
+        if commits and not error and source.buffer.replaced > replaced and not isinstance(source.value._state, Derived):
+            with pytest.raises(RuntimeError, match="written while it was borrowed") as refusal:
+                scope.close()
+            traceback.clear_frames(refusal.tb)  # ExitStack leaves them in a cycle, with the arrays that they name.
+            del refusal
+            commits = False
+        else:
+            assert not scope.__exit__(error and type(error), error, None)
         if array in self.arrays and array.buffer.backing and not source.is_jax:
             assert array.value.is_deleted(), f"the JAX array {array.name} outlives its borrow"
         array.buffer.uses[:] = [use for use in array.buffer.uses if use.array is not array]

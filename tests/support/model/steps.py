@@ -211,7 +211,7 @@ def borrow(p):
     if writes and shared:
         assert not source.is_jax, "JAX's memory is borrowed for writing"
         p.note_write(source)
-    p.borrows.append((scope, dataclasses.replace(source), array, writes and not shared))
+    p.borrows.append((scope, dataclasses.replace(source), array, writes and not shared, source.buffer.replaced))
     if p.pick([True, False]):
         _use_natively(p, array, writes)
         if p.pick([True, False]):
