@@ -289,10 +289,12 @@ def test_memory_stays_flat_and_a_share_allocates_none(races, source, target):
         seed = filled(1, source)
         wrapped = ud.asarray(seed)
         gc.collect()
-        before = settled()
+        *pools, in_jax = settled()
+        # JAX frees an operation's scalar operand, 256 bytes, at a time of its own.
+        unchanged = (*pools, pytest.approx(in_jax, abs=512))
         views = [ud.to(seed, target) for _ in range(10)]
-        assert settled() == before
+        assert settled() == unchanged
         del views
         for _ in range(3000):
             ud.to(seed * 1, target) * 1
-        assert settled() == before
+        assert settled() == unchanged
