@@ -32,7 +32,7 @@ def taken(monkeypatch):
     if has_gpu():
         cupy_memory = importlib.import_module("unidev._backends.cupy.memory")
         use("into cupy", cupy_memory, "_array_on", importlib.import_module("cupy").ndarray)
-        monkeypatch.setattr(cupy_memory.arenas, "_HAS_KNOWN_FIELDS", False)
+        monkeypatch.setattr(cupy_memory.arenas, "_CHUNK_FIELD", None)
     for module in (jax_capsules, jax_memory, shares):
         use("collect", module, "drop_references", lambda: gc.collect(0))
     use("capsule", dlpack, "_tensor_in", dlpack._tensor_by_call)

@@ -373,13 +373,14 @@ def test_errors_have_public_names():
 @pytest.mark.gpu
 @pytest.mark.parametrize("with_unidev", [True, False], ids=["unidev", "control"])
 @pytest.mark.parametrize(("source", "target"), [("cupy", "torch"), ("torch", "cupy")])
-def test_an_array_first_seen_under_another_stream_is_kept_while_it_is_read(source, target, with_unidev):
+@pytest.mark.parametrize("seen_on", ["side", "default"])
+def test_an_array_first_seen_under_another_stream_is_kept_while_it_is_read(source, target, seen_on, with_unidev):
     import cupy
 
     from tests.support import races
 
     home, lane, twin = races.Lane(source), races.Lane(source), races.Lane(target)
-    twin.stream = lane.stream
+    twin.stream = lane.stream = lane.stream if seen_on == "side" else cupy.cuda.Stream.null
 
     def attempt():
         with home.current():

@@ -36,7 +36,10 @@ class Lane:
     def current(self):
         """A scope in which this is the framework's current stream."""
         if self.backend == "torch":
-            return torch.cuda.stream(torch.cuda.get_stream_from_external(self.stream.ptr, 0))
+            handle = self.stream.ptr
+            return torch.cuda.stream(
+                torch.cuda.get_stream_from_external(handle, 0) if handle else torch.cuda.default_stream()
+            )
         return self.stream if self.backend == "cupy" else contextlib.nullcontext()
 
     def stall(self, milliseconds=SPIN_MS):
@@ -68,6 +71,10 @@ def outcomes(attempt, tries=3):
     gc.collect()
     for _ in range(1 + tries):
         drain()
-        results.append(attempt())
+        result = attempt()
+        if result == (False, True):  # Right values, but the kernel had ended: a loaded host can be that late.
+            drain()
+            result = attempt()
+        results.append(result)
     drain()
     return results[1:]

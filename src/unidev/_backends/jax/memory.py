@@ -13,7 +13,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxlib import _jax
 
-from unidev._backends.jax import capsules, pool
+from unidev._backends.jax import capsules, deletion, pool
 from unidev._backends.jax.callback import compute_stream_handle
 from unidev._backends.jax.imitation import imitative
 from unidev._backends.jax.shares import Shares, drain, drop_references, outside_any_mesh
@@ -37,7 +37,7 @@ _HOLDS_WITHOUT_X64 = dtypes.membership(dtypes.NAMES.difference(dtype.name for dt
 
 
 class _Export:
-    """Keeps a JAX array's memory. The capsule stops it being donated or deleted meanwhile."""
+    """Keeps a JAX array's memory. The capsule stops it being donated or freed meanwhile."""
 
     __slots__ = ("array", "capsule")
     array: Any
@@ -388,8 +388,8 @@ def _plain_key(key: Any) -> Any:
 
 
 def _recommitted(native: Any, committed: bool, takes_over: bool) -> Any:
-    """Another array on the same buffer. `device_put` cannot take a commitment back."""
-    alias = _jax.ArrayImpl(native.aval, native.sharding, [native], committed, True)
+    """`device_put` cannot take a commitment back."""
+    alias = deletion.alias_of(native, committed)
     if (share := getattr(native, "_unidev_share", None)) is not None:
         alias._unidev_share = share
         if takes_over:
@@ -412,4 +412,5 @@ def _deleted() -> ExchangeError:
     )
 
 
+deletion.install()
 BACKEND = JaxBackend()
