@@ -77,6 +77,20 @@ def _loop_rows():
     for (way, (_, limit)), seconds in zip(ways.items(), ours, strict=True):
         yield Row(f"a mixed step by {way}", seconds / STEPS, "`from_dlpack`", dlpack / STEPS, limit if gpu else None)
     yield Row(f"a mixed step by {next(iter(ways))}", ours[0] / STEPS, "`pure_callback`", callback / STEPS)
+    if gpu:
+        (kernels,) = compare(_bare_graph(network), number=STEPS)
+        yield Row("a mixed step in one graph", ours[1] / STEPS, "the two bodies' kernels in a bare CUDA graph", kernels)
+
+
+def _bare_graph(network):
+    """No replay can take less time than the GPU needs for the kernels."""
+    import torch
+
+    x, graph = torch.ones(SHAPE, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = network(x)
+        torch.sin(y * 2) * 0.5 + y
+    return lambda: (graph.replay(), x)
 
 
 def _eager_call(place):
@@ -84,7 +98,7 @@ def _eager_call(place):
     import torch
 
     body, x = jax.jit(lambda x: x * 2), torch.ones(8, device=place)
-    bridged = ud.runs_on("jax")(body)
+    bridged = ud.runs_on(f"jax:{place}")(body)
     ours, theirs = compare(
         lambda: bridged(x), lambda: torch.from_dlpack(body(jax.numpy.from_dlpack(x))).clone(), number=100, repeats=30
     )

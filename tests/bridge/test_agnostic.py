@@ -161,6 +161,61 @@ def test_it_can_be_part_of_a_replay(jit):
     assert len(runs) == 2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_unidev", [True, False], ids=["unidev", "control"])
+@pytest.mark.parametrize("late", ["the caller's stream", "XLA's stream"])
+@pytest.mark.parametrize("name", ["cupy", "torch"])
+def test_a_fused_call_is_ordered_like_an_operation_of_the_callers(name, late, with_unidev):
+    import cupy
+
+    from tests.support import races
+
+    lane, xla, doubled = races.Lane(name), races.Lane("jax"), jax.jit(lambda x: x * 2)
+    fused = ud.agnostic(lambda x: x * 2, jit=True)
+
+    def attempt():
+        with lane.current():
+            x = make(np.zeros(4096, np.float32), f"{name}:cuda:0")
+            early = None if with_unidev else jax.dlpack.from_dlpack(x).block_until_ready()
+            x += 1
+            races.drain()
+            (xla if late == "XLA's stream" else lane).stall()
+            x += 1
+            result = fused(x) + 0 if with_unidev else doubled(early)
+            x += 1
+        is_busy = lane.busy or xla.busy
+        races.drain()
+        return is_busy, bool((cupy.asarray(result) == 4).all())
+
+    assert (races.outcomes(attempt) == [(True, True)] * 3) == with_unidev
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cupy", "torch"])
+def test_fused_results_on_a_gpu_are_the_callers_own_arrays(name):
+    runs, x = [], make(VALUES, f"{name}:cuda:0")
+    function = ud.agnostic(lambda x: runs.append(1) or (x, x + 1, x + 2, ud.sum(x), x > 1), jit=True)
+    expected = VALUES, VALUES + 1, VALUES + 2, VALUES.sum(), VALUES > 1
+    held = len(jax.live_arrays())
+    kept = [function(x) for _ in range(3)]
+    assert len(runs) == 1
+    assert len(jax.live_arrays()) <= held
+    with jax.disable_jit():
+        kept.append(function(x))
+    x += 1
+    for results in kept:
+        for result, values in zip(results, expected, strict=True):
+            close(result, values)
+    assert ud.agnostic(lambda x: x[:0], jit=True)(x).shape == (0, VALUES.shape[1])
+    close(ud.agnostic(lambda x: x + 1, jit=True)(x.T), VALUES.T + 2)
+
+
+@pytest.mark.parametrize("device", [param("torch:cpu"), param("torch:cuda:0")])
+def test_a_constant_is_fused_under_a_torch_transform(device):
+    constant, function = make(VALUES, device), ud.agnostic(lambda x: x + 1, jit=True)
+    close(torch.func.grad(lambda x: (x * function(constant)).sum())(constant), VALUES + 1)
+
+
 def test_torch_compiles_it_whole(jit):
     function = ud.agnostic(softmax, jit=jit)
     compiled = torch.compile(lambda x: function(x + 1, axis=0) * 2, backend="aot_eager", fullgraph=True)

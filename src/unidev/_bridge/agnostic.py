@@ -53,12 +53,14 @@ def call_agnostic(body: Callable[..., Any], fuser: Fuser | None, args: Any, kwar
     fused = None if fuser is None or home is None else fuser.run(arguments, arrays, home)
     if fused is None:
         args, kwargs = templates.fill(arguments, arrays)
-        fused = templates.cut_out(body(*args, **kwargs), _if_array)
-    template, results = fused
-    if any(type(each) is UniArray for each in passed):
+        template, results = templates.cut_out(body(*args, **kwargs), _if_array)
+    else:
+        template, results = fused
+    if UniArray in map(type, passed):
         return templates.fill(template, list(map(asarray, results)))
-    convert = converter_to_kind_of(passed)
-    return templates.fill(template, [convert(_in_backend_of(home, result)) for result in results])
+    if fused is None or home is None or set(map(type, results)) != {home.array_type}:
+        results = [_in_backend_of(home, result) for result in results]
+    return templates.fill(template, list(map(converter_to_kind_of(passed), results)))
 
 
 def _if_array(leaf: Any) -> Any:
@@ -67,6 +69,8 @@ def _if_array(leaf: Any) -> Any:
 
 def _home_of(arrays: list[UniArray]) -> BackendDevice | None:
     """As for mixed operands, of which those on a GPU come first."""
+    if len(devices := {array._device for array in arrays}) == 1:
+        return devices.pop()
     first = caller_among([(array._native, array._device) for array in arrays])
     if first is None:
         return None

@@ -84,7 +84,7 @@ class Call:
 
     @functools.cached_property
     def structure(self) -> tuple[Any, ...]:
-        return templates.structure((self._args, self._kwargs))
+        return templates.structure_of_arguments(self._args, self._kwargs)
 
     def lessons(self) -> tuple[Any, ...]:
         """What a run of the body has shown, for a like call that does not run it to `adopt`."""

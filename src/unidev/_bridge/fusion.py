@@ -1,6 +1,7 @@
-"""`agnostic(jit=True)`: the body is traced by JAX, and run as a `runs_on` body on the caller's memory."""
+"""`agnostic(jit=True)`: the body is traced by JAX, and run on the caller's memory."""
 
 import functools
+import importlib
 import linecache
 import os
 import sys
@@ -14,6 +15,7 @@ from unidev._array.dtype_rules import default_dtype
 from unidev._array.operands import native_at, wrap_operand
 from unidev._backends.protocol.backend import Backend, BackendDevice
 from unidev._backends.protocol.random import FrozenDrawError
+from unidev._backends.protocol.transforms import Spec, transforms_of
 from unidev._backends.registry import backend_named, general_device, is_installed
 from unidev._bridge import templates
 from unidev._bridge.call import as_array
@@ -21,8 +23,11 @@ from unidev._bridge.closures import arrays_under
 from unidev._bridge.dispatch import call_function
 from unidev._bridge.function import Function, Options
 from unidev._bridge.targets import body_target
+from unidev._core import runtime
 from unidev._core.cuda.streams import is_capturing
 from unidev._core.errors import ExchangeError
+from unidev._core.layout import Layout
+from unidev._exchange.copies import while_reading
 from unidev._exchange.lending import existing_buffer
 from unidev._exchange.wrapper import public_native
 
@@ -45,6 +50,11 @@ def _compiler() -> Backend | None:
     return backend_named("jax")
 
 
+@functools.cache
+def _callback() -> Any:
+    return importlib.import_module("unidev._backends.jax.callback")
+
+
 class Fuser:
     def __init__(self, body: Callable[..., Any]) -> None:
         self._body = body
@@ -55,14 +65,13 @@ class Fuser:
         jax = _compiler()
         if jax is None or (home.ordinal is not None and home.ordinal >= jax.count("cuda")):
             return None
-        if any(array._device.ordinal != home.ordinal and array._device.backend is not jax for array in arrays):
-            return None
-        from unidev._backends.jax.callback import is_running
-
-        if home.backend is not jax and (is_running() or is_capturing(home.current_stream())):
+        for array in arrays:
+            if array._device.ordinal != home.ordinal and array._device.backend is not jax:
+                return None
+        if home.backend is not jax and (_callback().is_running() or is_capturing(home.current_stream())):
             return None  # XLA would wait for its own callback, and can take no part in a CUDA graph.
-        specs = tuple((array.shape, array.dtype) for array in arrays)
-        key = templates.structure(arguments), specs, home, default_dtype(2, home)
+        specs = tuple([(array.shape, array.dtype) for array in arrays])
+        key = templates.structure_of_arguments(*arguments), specs, home, default_dtype(2, home)
         try:
             hash(key)
         except TypeError:  # An argument has no hash.
@@ -87,6 +96,10 @@ class Fuser:
         return templates.detached(fused.results), outputs[:count]
 
 
+def _needs_gradient(native: Any) -> bool:
+    return getattr(native, "requires_grad", False)
+
+
 def _share_memory(arrays: Sequence[UniArray]) -> bool:
     buffers = [existing_buffer(public_native(array), array._device) or id(array) for array in arrays]
     return len(set(buffers)) < len(buffers)
@@ -103,6 +116,7 @@ class _Fused:
     written: Sequence[int] = ()
     # Whether it draws from a generator that no trace can advance.
     draws = False
+    _result_specs: list[Spec] | None = None
 
     def __init__(self, body: Callable[..., Any], arguments: Any, home: BackendDevice, jax: Backend) -> None:
         from unidev._backends.jax import fusion
@@ -114,25 +128,53 @@ class _Fused:
             self._compiled = fusion.for_jax(self._trace)
             return
         model = home.backend.device("cpu", 0) if home.backend.count("cpu") else general_device(None)
-        compiled = fusion.for_another(self._trace, model)
-        self._function = Function(lambda *arrays: compiled(arrays), body_target("jax"), Options(copy=False), True)
-        self._function.name, self._function.gives_new_arrays = self._name, True
         device = jax.device("cpu", 0) if home.ordinal is None else jax.device("cuda", home.ordinal)
-        self._scope = functools.partial(fusion.at_full_width, device)
+        self._foreign = foreign = fusion.ForAnother(self._trace, model, device)
+        self._function = Function(
+            lambda *arrays: foreign.call(list(arrays)), body_target("jax"), Options(copy=False), True
+        )
+        self._function.name, self._function.gives_new_arrays = self._name, True
+        self._alignment, self._follows = device.abilities().alignment, transforms_of(home.backend).follows
 
     def serves(self, arrays: Sequence[UniArray]) -> bool:
         """A trace takes a weight for a constant, and arguments for separate. Autograd needs their old values."""
-        if self.draws or any(getattr(array, "requires_grad", False) for array in self._closed_over):
+        if self.draws or any(map(_needs_gradient, self._closed_over)):
             return False
-        return not self.written or not (
-            _share_memory(arrays) or any(getattr(array._native, "requires_grad", False) for array in arrays)
-        )
+        return not self.written or not (_share_memory(arrays) or any(_needs_gradient(each._native) for each in arrays))
 
     def run(self, arrays: Sequence[UniArray]) -> list[Any]:
         if self._home.backend is self._jax:
             return self._compiled([self._in_jax(array) for array in arrays])
-        with self._scope():
-            return list(call_function(self._function, tuple(map(public_native, arrays)), {}))
+        natives = tuple(map(public_native, arrays))
+        layouts = list(filter(None, map(self._layout_in_place, arrays)))
+        if len(layouts) == len(arrays) and not runtime.current.observers:
+            memories = [(array._buffer, array._native) for array in arrays]
+            results = while_reading(memories, self._home.current_stream(), functools.partial(self._filled, layouts))
+            if results is not None:
+                return list(results)
+        with self._foreign.at_full_width():
+            return list(call_function(self._function, natives, {}))
+
+    def _layout_in_place(self, array: UniArray) -> Layout | None:
+        """That of an argument which XLA can read on the caller's GPU with no copy, no loan and no gradient."""
+        native, home = array._native, self._home
+        if array._device is not home or home.ordinal is None or array._view or self._follows(native):
+            return None
+        layout = home.backend.layout(native, home)
+        return layout if layout.plain and not (0 in layout.shape or layout.ptr % self._alignment) else None
+
+    def _filled(self, arguments: Sequence[Layout]) -> list[Any] | None:
+        """Results that the caller's framework allocates, as for an operation of its own, or else None. Hot path."""
+        home, backend = self._home, self._home.backend
+        if self._result_specs is None:
+            self._result_specs = self._foreign.result_specs(arguments)
+        results = [backend.empty(spec.shape, spec.dtype, home) for spec in self._result_specs]
+        # Under a torch.func transform even a new tensor has no memory to show.
+        layouts = [backend.layout(each, home) for each in results if not (0 in each.shape or self._follows(each))]
+        if len(layouts) < len(results):
+            return None
+        self._foreign.fill(layouts, arguments, home.current_stream())
+        return results
 
     def _in_jax(self, array: UniArray) -> Any:
         if array._device.backend is self._jax:

@@ -79,6 +79,8 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
 
 def detached(template: Any) -> Any:
     """`template` in containers of its own, which later changes to the caller's do not reach."""
+    if type(template) is Slot:
+        return template
     found = _tree(template)
     return found.rebuilt(found.leaves, fresh=True)
 
@@ -97,6 +99,11 @@ def structure(template: Any) -> tuple[Any, ...]:
 
     found = Tree(template, is_leaf)
     return *classes, *found.paths, *map(_as_key, found.leaves)
+
+
+def structure_of_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """`structure`, with no walk if all are positional arrays. Hot path."""
+    return (len(args),) if not kwargs and set(map(type, args)) == {Slot} else structure((args, kwargs))
 
 
 def _as_key(leaf: Any) -> tuple[type, Any]:

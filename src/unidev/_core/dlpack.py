@@ -49,6 +49,10 @@ class _Versioned(ctypes.Structure):
 
 
 _legacy_at = _Legacy.from_address
+# A tensor that is followed by its shape, for each number of axes.
+_WITH_SHAPE: dtypes.LazyTable[int, Any] = dtypes.LazyTable(
+    lambda ndim: type("_WithShape", (_Legacy,), {"_fields_": [("lengths", ctypes.c_int64 * ndim)]})
+)
 _INT64S_AT: dtypes.LazyTable[int, Any] = dtypes.LazyTable(lambda count: (ctypes.c_int64 * count).from_address)
 
 _KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
@@ -69,6 +73,11 @@ def _python_api(name: str, result: Any, *arguments: Any) -> Any:
 _capsule_name = _python_api("PyCapsule_GetName", ctypes.c_char_p)
 _capsule_pointer = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)
 _rename_capsule = _python_api("PyCapsule_SetName", ctypes.c_int, ctypes.c_char_p)
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_size_t, ctypes.c_char_p, c_size_t)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+_raw_allocate = ctypes.PYFUNCTYPE(c_size_t, c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
+_RAW_FREE = ctypes.cast(ctypes.pythonapi.PyMem_RawFree, ctypes.c_void_p).value
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -126,6 +135,19 @@ def make_capsule(layout: Layout, keeper: object, versioned: bool = False, copied
         tensor.data = 0
     array.base.tensor = tensor, weakref.ref(array)
     return capsule
+
+
+def make_unowned_capsule(layout: Layout) -> Any:
+    """A capsule of row-major memory that keeps nothing alive, so that its deleter needs no interpreter. Hot path.
+
+    It must be consumed. XLA would abort on one with no deleter at all.
+    """
+    shape, dtype = layout.shape, layout.dtype
+    form = _WITH_SHAPE[len(shape)]
+    block = _raw_allocate(ctypes.sizeof(form))
+    start = layout.ptr, *device_of(layout.ordinal), len(shape), _CODES[dtype], dtype.itemsize * 8, 1
+    form.from_address(block).__init__(*start, block + form.lengths.offset, 0, 0, 0, _RAW_FREE, shape)
+    return _new_capsule(block, _LEGACY, 0)
 
 
 def _code_of(dtype: dtypes.DType) -> int:

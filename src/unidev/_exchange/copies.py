@@ -19,7 +19,7 @@ from unidev._core.cuda.streams import HOST, Stream, order, order_once, usable_ha
 from unidev._core.cuda.transfers import download
 from unidev._core.dtypes import FLOAT32, DType
 from unidev._core.layout import Layout
-from unidev._core.loan import Loan
+from unidev._core.loan import Loan, StreamLoan
 from unidev._core.plan import can_view
 from unidev._exchange.lending import buffer_of, change_owner, existing_buffer, give_private, lend, view_in
 from unidev._exchange.shortage import with_room
@@ -40,13 +40,13 @@ def read_now(native: Any, device: BackendDevice, operation: Callable[[], Any]) -
     if buffer is None:
         return with_room(operation)
     stream = device.current_stream()
-    result = _while_reading([(buffer, native)], stream, operation)
+    result = while_reading([(buffer, native)], stream, operation)
     if stream is HOST and not buffer.immutable:
         device.backend.finish(result)
     return result
 
 
-def _while_reading(memories: Sequence[tuple[Buffer, object]], stream: Stream, operation: Callable[[], Any]) -> Any:
+def while_reading(memories: Sequence[tuple[Buffer, object]], stream: Stream, operation: Callable[[], Any]) -> Any:
     before, after = (order, order) if len(memories) == 1 else (order_once(), order_once())
     for buffer, _ in memories:
         buffer.begin_read(stream, before)
@@ -90,10 +90,19 @@ def copy_to(
     """A copy of `native` in another backend or device, usable on `stream`. `layout` and `buffer` describe it."""
     if 0 in layout.shape:
         return give_private(target.backend.empty(layout.shape, dtype, target), target, target, stream)
-    if origin.ordinal is target.ordinal is None and (copy := _small_host_copy(layout, target, dtype)) is not None:
-        return copy
-    if buffer.immutable and layout.readonly and not target.backend.immutable and can_view(layout, target.abilities()):
-        # Hot path: nothing can overtake a read of memory that never changes, so a loan and a plain copy will do.
+    # Nothing can overtake a read of memory that never changes, so a loan and a plain copy will do.
+    is_constant = buffer.immutable and layout.readonly and not target.backend.immutable
+    if layout.plain and dtype is layout.dtype and origin.ordinal == target.ordinal:
+        # Hot paths: making a view to copy from would take longer than a copy of the bytes.
+        if origin.ordinal is None and (copy := _small_host_copy(layout, target)) is not None:
+            return copy
+        if (
+            origin.ordinal is not None
+            and is_constant
+            and (copy := _gpu_copy(layout, buffer, keeper, target)) is not None
+        ):
+            return give_private(copy, target, target, stream)
+    if is_constant and can_view(layout, target.abilities()):
         view = lend(layout, buffer, keeper, None, target, target.current_stream(), False, scoped=True)[0]
         return give_private(with_room(target.backend.copy, view, dtype, target), target, target, stream)
     if origin.ordinal is None:
@@ -132,29 +141,42 @@ def copies_on_gpu(
     for maker, job in jobs.items():
         indices, natives, dtypes, memories = zip(*job, strict=True)
         copy_all = functools.partial(maker.backend.copy_many, natives, dtypes, maker)
-        for at, copy in zip(indices, _while_reading(memories, maker.current_stream(), copy_all), strict=True):
+        for at, copy in zip(indices, while_reading(memories, maker.current_stream(), copy_all), strict=True):
             copies[at] = copy, maker
     return copies
 
 
-def _small_host_copy(layout: Layout, target: BackendDevice, dtype: DType) -> Any:
-    """A copy of the bytes, where making a view to copy from would take longer than that. Or else None. Hot path."""
-    backend, nbytes = target.backend, layout.nbytes
-    if not layout.plain or dtype is not layout.dtype or nbytes > _SMALL_COPY:
+def _small_host_copy(layout: Layout, target: BackendDevice) -> Any:
+    if (nbytes := layout.nbytes) > _SMALL_COPY:
         return None
-    if backend.immutable:
-        copy = aligned_empty(layout.shape, dtype)
+    if target.backend.immutable:
+        copy = aligned_empty(layout.shape, layout.dtype)
         ctypes.memmove(pointer_of(copy), layout.ptr, nbytes)
         return _give_host_copy(copy, target)
-    copy = backend.empty(layout.shape, dtype, target)
-    try:
-        destination = type(copy) is backend.array_type and backend.pointer(copy, target)
-    except RuntimeError:  # Under a torch.func transform, a new tensor has no memory to show.
-        return None
-    if not destination:
-        return None
-    ctypes.memmove(destination, layout.ptr, nbytes)
+    copy, destination = _empty_like(layout, target)
+    if destination:
+        ctypes.memmove(destination, layout.ptr, nbytes)
     return copy
+
+
+def _gpu_copy(layout: Layout, buffer: Buffer, keeper: object, target: BackendDevice) -> Any:
+    (copy, destination), stream = _empty_like(layout, target), target.current_stream()
+    if destination:
+        loan = StreamLoan(buffer, keeper, True, stream, False, None)
+        runtime.current.driver.copy(destination, layout.ptr, layout.nbytes, usable_handle(stream), stream._ordinal)
+        loan.close()
+    return copy
+
+
+def _empty_like(layout: Layout, target: BackendDevice) -> tuple[Any, int]:
+    """A new array and its address, or None and 0 if it has no memory to show, as under a torch.func transform."""
+    backend = target.backend
+    array = with_room(backend.empty, layout.shape, layout.dtype, target)
+    try:
+        ptr = backend.pointer(array, target) if type(array) is backend.array_type else 0
+    except RuntimeError:
+        ptr = 0
+    return array if ptr else None, ptr
 
 
 def _give_host_copy(copy: Any, target: BackendDevice) -> Any:

@@ -73,7 +73,9 @@ def give_private(native: Any, origin: BackendDevice, target: BackendDevice, stre
     """Like `view_in`, for a copy that was just made on the current stream."""
     if origin is target:
         if stream is not HOST and origin.entry_stream is None:
-            buffer_of(native, origin, is_home=True)
+            made_on = origin.current_stream()
+            if buffer_of(native, origin, made_on, is_home=True).lend_at_home(stream, made_on):
+                return native
         return expose(native, origin, stream)
     layout, buffer, keeper = origin.backend.describe(native, origin, stream)
     change_owner(layout, buffer, target)

@@ -81,7 +81,7 @@ def is_forwarding_pytree(x: Any) -> bool:
 
 def holds_numbers(leaf: Any) -> bool:
     """Whether a leaf of a tree is handed over. Strings, dates, records and random keys stay as they are."""
-    if not is_single(leaf):
+    if backend_of_type[type(leaf)] is None and not is_single(leaf):
         return False
     dtype = getattr(leaf, "dtype", None)
     if isinstance(dtype, np.dtype):
@@ -181,7 +181,7 @@ class Request:
         first_seen: dict[Any, tuple[int, Any]] = {}
         repeats: list[tuple[int, int]] = []
         batches: dict[BackendDevice, Batch | None] = {}
-        is_routed = route_named(target) is not None
+        is_routed, casts = route_named(target) is not None, bool(self.rule)
 
         def take(index: int) -> None:
             leaf = results[index]
@@ -200,7 +200,7 @@ class Request:
                 results[index] = self.single_to(leaf)
             else:
                 batch = batches[origin] if origin in batches else batches.setdefault(origin, self._batch_from(origin))
-                if batch is None or not batch.add(index, native, self.cast_of(native, origin)):
+                if batch is None or not batch.add(index, native, self.cast_of(native, origin) if casts else None):
                     results[index] = self.native_to(native, origin)
 
         release_finished()

@@ -13,7 +13,7 @@ from unidev._core.cuda.streams import LEGACY, PER_THREAD, Stream
 # Memory that came from an allocator, goes back to it with its last array, and takes attributes.
 ALLOCATED = (allocators.PooledMemory, Block)
 
-_object_at = ctypes.py_object.from_address
+_object_at: Any = ctypes.py_object.from_address
 
 
 def _find_chunk_field() -> int | None:

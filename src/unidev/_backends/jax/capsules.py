@@ -60,6 +60,11 @@ def imported(layout: Layout, loan: Loan, device: BackendDevice, entry: Stream | 
     return _import_capsule(dlpack.make_capsule(layout, loan), device, entry)
 
 
+def imported_unowned(layout: Layout, device: BackendDevice) -> Any:
+    """For one computation, which the caller orders and keeps the memory for. XLA's thread then needs no Python."""
+    return _import_capsule(dlpack.make_unowned_capsule(layout), device, None)
+
+
 def inspected(native: Any, device: BackendDevice) -> Layout:
     """An export raises for an array whose allocation has failed, where `unsafe_buffer_pointer` would crash."""
     stream = None if device.ordinal is None else device.current_stream()._handle

@@ -59,6 +59,7 @@ class JaxBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
         self._by_sharding: dict[Any, BackendDevice] = {}
+        self._latest: tuple[object, Any] = None, None
         self._shares = Shares()
         self._odd_devices: dict[tuple[str, str], BackendDevice] = {}
 
@@ -122,8 +123,11 @@ class JaxBackend(Backend):
             return native, self.default_device()
         if native.is_deleted():
             raise _deleted()
-        sharding = native.sharding
-        return native, self._by_sharding.get(sharding) or self._device_at(sharding)
+        sharding, (latest, device) = native.sharding, self._latest
+        if sharding is not latest:  # Its hash and its comparison are slow.
+            device = self._by_sharding.get(sharding) or self._device_at(sharding)
+            self._latest = sharding, device
+        return native, device
 
     def _device_at(self, sharding: Any) -> BackendDevice:
         if not sharding.addressable_devices:

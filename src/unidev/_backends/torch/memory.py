@@ -344,7 +344,8 @@ class TorchBackend(Backend):
         return OPERATORS.get(function) if len(args) == 2 and not kwargs else None
 
     def move(self, native: Any, device: BackendDevice) -> Any:
-        return native.resolve_neg().to(device.native_device)  # Some versions lose a pending negation on the way.
+        # Some versions lose a pending conjugation or negation on the way.
+        return native.resolve_conj().resolve_neg().to(device.native_device)
 
     def pin_to_stream(self, native: Any, stream: Stream) -> None:
         record_stream(native, stream.handle, stream._ordinal)
