@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -53,7 +54,9 @@ def sparse(form, device, entries="canonical", index_dtype=np.int32):
         )
     if backend == "torch":
         indices = [make(where.T, device, np.int64)] if form == "coo" else [pointers, minor]
-        return getattr(torch, f"sparse_{form}_tensor")(*indices, values, SHAPE, check_invariants=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse invariant checks")  # torch 2.11 overlooks the argument.
+            return getattr(torch, f"sparse_{form}_tensor")(*indices, values, SHAPE, check_invariants=False)
     module = scipy.sparse if backend == "numpy" else pytest.importorskip("cupyx.scipy.sparse")
     buffers = (values, tuple(make(each, device) for each in where.T)) if form == "coo" else (values, minor, pointers)
     return getattr(module, f"{form}_array")(buffers, shape=SHAPE)
@@ -257,3 +260,12 @@ def test_scipy_is_imported_only_for_its_own_arrays():
         "assert not [name for name in sys.modules if name.startswith('scipy')]"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_first_tensor_of_a_process_comes_with_no_warning():
+    program = """if True:
+        import scipy.sparse, unidev as ud
+        for form in ("coo", "csr", "csc"):
+            ud.to(scipy.sparse.eye_array(2, format=form), "torch")
+    """
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], check=True)

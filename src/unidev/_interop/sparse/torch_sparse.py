@@ -16,9 +16,11 @@ class Torch:
     STACKS_ALONG: int | None = 0
 
     def __init__(self) -> None:
-        with warnings.catch_warnings():  # torch says once that CSR is in beta, which is no fault of the caller's.
-            warnings.simplefilter("ignore")
+        # torch says once that CSR is in beta, and 2.11 that checks are "implicitly" off although they are named.
+        # Neither is a fault of the caller's.
+        with warnings.catch_warnings(action="ignore"):
             torch.zeros(1, 1, device="cpu").to_sparse_csr()
+            torch.sparse_coo_tensor([[0]], [0.0], (1,), device="cpu", check_invariants=False)
 
     def values_of(self, x: Any) -> Any:
         if x.layout is not torch.sparse_coo:
