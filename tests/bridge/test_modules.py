@@ -31,6 +31,7 @@ def assert_matches_torch(module, place, loss_of, *args, tolerance=1e-4, **kwargs
     """The loss, the gradients and the buffers after one step. The module must stay as it was."""
     module.to(place)
     reference, before = copy.deepcopy(module), copy.deepcopy(module.state_dict())
+    reference.to(place)  # This packs an RNN's weights again, which a copy has scattered.
     apply, params, state = ud.as_jax(module)
 
     def loss(params):
@@ -83,6 +84,26 @@ def test_a_module_that_reaches_itself_through_a_closure(place):
 def test_an_lstm(place):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_matches_torch(torch.nn.LSTM(4, 5, 2), place, lambda y: squares(y[0]) + y[1][1].sum(), X.reshape(4, 2, 4))
+
+
+class Packing(torch.nn.LSTM):
+    """Does on any device what torch does for cuDNN, and fails where that would warn."""
+
+    def flatten_parameters(self):
+        with torch.no_grad():
+            block = torch.cat([weight.reshape(-1) for weight in self._flat_weights])
+            for weight, piece in zip(
+                self._flat_weights, block.split([each.numel() for each in self._flat_weights]), strict=True
+            ):
+                weight.set_(piece.view_as(weight))
+
+    def check_forward_args(self, *args):
+        assert len({weight.untyped_storage().data_ptr() for weight in self._flat_weights}) == 1
+
+
+def test_an_rnn_gets_weights_that_it_may_pack():
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_matches_torch(Packing(4, 5, 2), "cpu", lambda y: squares(y[0]), X.reshape(4, 2, 4))
 
 
 @pytest.mark.gpu

@@ -32,6 +32,8 @@ class Stateless:
         self._originals, self._dtypes = list(module.modules()), {name: each.dtype for name, each in tensors.items()}
         self._device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
         names = {id(tensor): name for name, tensor in tensors.items()}
+        recurrent = [part for part in self._originals if isinstance(part, torch.nn.RNNBase)]
+        self._recurrent = {names[id(weight)] for part in recurrent for weight in part.parameters()}
         for attempt in (_replica(module), module):
             self._module, self._parts = attempt, list(attempt.modules())
             # A tied tensor has one name and several slots.
@@ -52,7 +54,7 @@ class Stateless:
         for table, key, name in self._slots:
             table[key] = tensors[name]
         for part in self._parts:
-            if isinstance(part, torch.nn.RNNBase):  # It keeps a list of its weights, and checks it before each use.
+            if isinstance(part, torch.nn.RNNBase):  # It packs its list of weights anew if that seems to have changed.
                 part._flat_weights = [getattr(part, name, None) for name in part._flat_weights_names]
                 part._flat_weight_refs = [_another] * len(part._flat_weights)
 
@@ -65,6 +67,8 @@ class Stateless:
     ) -> tuple[Any, dict[str, Any]]:
         """The module's outputs and its buffers afterwards. It may write to `tensors`."""
         tensors = {name: _widened(tensor, self._dtypes[name]) for name, tensor in tensors.items()}
+        # For cuDNN an RNN moves its weights into one block, in place. That would spoil the gradient of a view.
+        tensors |= {name: tensors[name].clone() for name in self._recurrent}
         seeded = contextlib.nullcontext() if seed is None else _seeded(_number(seed), seed.device)
         with self._holding(mode, tensors), seeded:
             outputs = self._module(*args, **kwargs)
