@@ -4,6 +4,7 @@ import xarray as xr
 
 import unidev as ud
 from tests.support.arrays import make, read
+from unidev._array import indexing
 
 VALUES = np.random.default_rng(0).standard_normal((6, 4)).astype("float32")
 VALUES[1, 2] = np.nan
@@ -72,10 +73,12 @@ COMPUTATIONS = {
     "combine_first": lambda a: a[:4].combine_first(a[2:] + 1),
     "points": lambda a: a.isel(time=POINTS, place=POINTS),
     "points of one axis": lambda a: a.T.isel(time=POINTS.expand_dims(run=2)),
-    "points from argmax": lambda a: a.isel(time=a.argmax("time")),
+    "points from argmax": lambda a: a.drop_vars(["time", "season"]).isel(time=a.argmax("time")),
     "rows and columns": lambda a: a.isel(time=[4, 0], place=[1, 3, 1]),
     "assigned points": lambda a: assigned(a, time=POINTS, place=POINTS),
     "assigned rows and columns": lambda a: assigned(a, time=[0, 2], place=[1, 3]),
+    "assigned slices": lambda a: assigned(a, time=slice(1, 3)),
+    "assigned element": lambda a: assigned(a, time=1, place=0),
     "np.any": lambda a: np.any(a > 0, axis=0),
     "np.all": lambda a: np.all(a > 0),
     "np.mean of booleans": lambda a: np.mean(a > 0, axis=1),
@@ -106,6 +109,27 @@ def test_a_computation_keeps_the_backend_and_gives_numpys_values(device, name):
     assert (type(result.data), result.data.device) == (ud.UniArray, device)
     assert (result.dims, result.shape, result.dtype.kind) == (expected.dims, expected.shape, expected.dtype.kind)
     np.testing.assert_allclose(read(result.data.native), expected.data, rtol=2e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in COMPUTATIONS if name.startswith(("assigned", "points"))])
+def test_indexing_needs_nothing_that_a_gpu_would_refuse(name, monkeypatch):
+    """torch's CPU stands in for a GPU."""
+
+    def require_together(arrays):
+        assert len({x.device for x in arrays}) == 1
+
+    monkeypatch.setattr(indexing, "require_together", require_together)
+    monkeypatch.setattr(ud.UniArray, "__array__", lambda *args, **options: pytest.fail("it went through NumPy"))
+    COMPUTATIONS[name](labelled(ud.asarray(make(VALUES, "torch:cpu"))))
+
+
+def test_coordinates_take_only_indices_on_the_host(device):
+    a = labelled(ud.asarray(make(VALUES, device)))
+    if "cuda" in device:
+        with pytest.raises(TypeError, match="never downloaded"):
+            a.isel(time=a.argmax("time"))
+    else:
+        assert a.isel(time=a.argmax("time")).time.values.tolist() == np.nanargmax(VALUES, 0).tolist()
 
 
 def test_a_labelled_array_prints_and_takes_an_operator_from_the_left(device):
