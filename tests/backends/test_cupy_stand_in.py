@@ -1,4 +1,4 @@
-"""CuPy's scatter and sampler on the host, against NumPy with the limits that CuPy's source has."""
+"""CuPy's functions, scatter and sampler on the host, against NumPy with the limits that CuPy's source has."""
 
 import contextlib
 import copy
@@ -27,7 +27,7 @@ def atomic(ufunc):
     return types.SimpleNamespace(at=at)
 
 
-def load(name, monkeypatch, on_draw=lambda: None):
+def load(name, monkeypatch, on_draw=lambda: None, **members):
     class Bits:
         def __init__(self, seeds, *, size):
             self.own = np.random.default_rng(seeds.generate_state(1, np.uint32)[0])
@@ -41,6 +41,7 @@ def load(name, monkeypatch, on_draw=lambda: None):
     vars(cupy).update({name: value for name, value in vars(np).items() if not name.startswith("_")})
     cupy.add, cupy.minimum, cupy.maximum, cupy.multiply = atomic(np.add), atomic(np.fmin), atomic(np.fmax), None
     cupy.random = types.SimpleNamespace(Philox4x3210=Bits, Generator=lambda bits: bits.own)
+    vars(cupy).update(members)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
         return runpy.run_path(str(Path(ud.__file__).parent / f"_backends/cupy/{name}.py"))
@@ -54,6 +55,27 @@ def test_scatter_with_real_atomics_that_skip_nan(monkeypatch, reduce, factor):
     indices = np.array([0, 1, 1, 2, -2, 2])
     result = load("indexing", monkeypatch)["INDEXING"].scatter(x, Placement(0, False, (6,), reduce), indices, values)
     ud.testing.assert_equal(result, ud.scatter(x, indices, values, reduce=reduce))
+
+
+def test_bfloat16_is_kept_where_cupy_has_no_kernel_for_it(monkeypatch):
+    def widening(function):
+        return lambda *args, **options: function(*args, **options).astype("float32")
+
+    members = {name: widening(getattr(np, name)) for name in ("where", "tril", "triu", "sort")}
+    ops, x = load("functions", monkeypatch, **members)["OVERRIDES"], np.eye(2).astype("bfloat16")
+    order = {"axis": 0, "descending": False, "stable": True}
+    results = ops["where"](x > 0, x, 2), ops["tril"](x, k=0), ops["triu"](x, k=0), ops["sort"](x, **order)
+    assert {each.dtype for each in results} == {x.dtype}
+    assert ops["argsort"](x, **order).dtype == np.intp
+
+
+def test_nextafter_of_float32_needs_no_arithmetic(monkeypatch):
+    nextafter = load("functions", monkeypatch, nextafter=None)["OVERRIDES"]["nextafter"]
+    x = np.array([0, 1e-45, 1e-40, 1.1754944e-38, 1, 3.4028235e38, np.inf], "float32")
+    x = np.concatenate([x, -x, np.float32([np.nan])])
+    for operands in ((x[:, None], x), (x, 1.0), (0, x)):
+        with np.errstate(all="ignore"):
+            assert nextafter(*operands).tobytes() == np.nextafter(*operands).tobytes()
 
 
 def on_host(current_stream):

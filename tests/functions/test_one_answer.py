@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import unidev as ud
-from tests.support.arrays import assert_same, make, param
+from tests.support.arrays import assert_same, make, param, read
 from tests.support.wrapped import wrapped
 
 JAX_DEVICES = [param("jax:cpu"), param("jax:cuda:0")]
@@ -141,3 +141,30 @@ def test_products_of_every_exact_dtype(host_device):
 def test_a_negative_count_is_refused(device):
     with pytest.raises(ValueError, match="negative"):
         ud.repeat(wrapped([1, 2], device, "i4"), wrapped([2, -1], device, "i4"))
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_the_first_nan_is_the_extreme(device, name, axis):
+    x = np.array([[1, 5, 2, 0], [np.nan, 0, np.nan, np.nan], [np.nan, 3, np.nan, 9], [np.nan, 4, 1, 2]], "float32")
+    found = getattr(ud, name)(make(x, device), axis=axis, keepdims=True)
+    np.testing.assert_array_equal(read(found.native), getattr(x, name)(axis, keepdims=True))
+
+
+@pytest.mark.parametrize("name", ["sort", "std", "tril", "triu", "var", "where"])
+def test_bfloat16_stays_bfloat16(device, name):
+    x = ud.asarray(make([[3, 1], [1, 3]], device, "bfloat16"))
+    assert (ud.where(x > 1, x, 2) if name == "where" else getattr(ud, name)(x)).dtype == x.dtype
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (0, 3), (2, 0, 3)])
+def test_the_norm_of_no_elements_is_zero(device, shape):
+    x = make(np.ones(shape), device, "float32")
+    for ord in (1, 2, np.inf, "nuc", "fro"):
+        assert_same(ud.linalg.matrix_norm(x, ord=ord).native, np.zeros(shape[:-2], "float32"))
+    assert_same(ud.linalg.vector_norm(x, ord=np.inf).native, np.float32(0))
+
+
+@pytest.mark.parametrize("name", ["ifft", "ifftn", "ihfft"])
+def test_an_inverse_transform_has_no_pending_conjugation(name):
+    assert not getattr(ud.fft, name)(make(np.eye(3), "torch:cpu")).native.is_conj()

@@ -42,11 +42,17 @@ def failures(calls, data, device, *, may_refuse):
     return found
 
 
+def assert_none(found):
+    assert not found, "".join(f"\n\n{call}\n{error}" for call, error in found.items())
+
+
 def calls_for(device, data):
     calls = [call for call in CALLS if not any(word in call for word in LEFT_OUT.get(data, ()))]
     if "cuda" in device:  # Text and files are made only of arrays on the host.
         calls = [call for call in calls if not any(word in call for word in ("save", "array_repr", "_str(", "2string"))]
         calls = [call for call in calls if not any(word in call for word in WITH_HOST_DATA)]
+    if device.startswith("cupy") and data == "ties":  # It divides by a subnormal number, which CuPy takes for 0.
+        calls.remove("np.spacing(x) / np.spacing(x[0])")
     if device.startswith("jax") and os.environ.get("UNIDEV_TEST_EVERY_CALL") != "1":
         calls = [call for call in calls if call in FIRST_CALLS]
     return calls
@@ -62,7 +68,7 @@ def recipes_on_numpy(monkeypatch):
 @pytest.mark.parametrize("part", range(4))
 def test_each_call_gives_numpys_result_on_the_arrays_device(device, part, monkeypatch):
     monkeypatch.setattr(ud.UniArray, "__array__", lambda *args, **options: pytest.fail("it went through NumPy"))
-    assert failures(calls_for(device, "float32")[part::4], "float32", device, may_refuse=False) == {}
+    assert_none(failures(calls_for(device, "float32")[part::4], "float32", device, may_refuse=False))
 
 
 @pytest.mark.parametrize("data", [data for data in DATA if data != "float32"])
@@ -70,7 +76,12 @@ def test_each_call_gives_numpys_result_on_the_arrays_device(device, part, monkey
 @pytest.mark.usefixtures("recipes_on_numpy")
 def test_other_kinds_of_data_give_numpys_result_or_a_type_error(device, data):
     may_refuse = data not in ("float64", "ties", "NaN", "infinities")
-    assert failures(calls_for(device, data), data, device, may_refuse=may_refuse) == {}
+    assert_none(failures(calls_for(device, data), data, device, may_refuse=may_refuse))
+
+
+def test_the_spacing_at_zero_is_subnormal(device):
+    x = np.array([0, -0.0, 1, -2], "float32")
+    assert_same(np.spacing(ud.asarray(make(x, device))).native, np.spacing(x))
 
 
 def test_no_call_brings_in_an_array_that_a_gpu_would_refuse(monkeypatch):

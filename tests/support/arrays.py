@@ -58,7 +58,8 @@ def make(values, device, dtype=None):
 def read(native):
     """A NumPy copy of a native array, fetched on its framework's current stream."""
     if isinstance(native, torch.Tensor):
-        host = torch.empty(native.shape, dtype=native.dtype).copy_(native.detach())
+        # A download that changes the strides would lose a pending conjugation or negation.
+        host = torch.empty(native.shape, dtype=native.dtype).copy_(native.detach().resolve_conj().resolve_neg())
         dtype = np.dtype(str(native.dtype).removeprefix("torch."))
         return host.view(-1).view(torch.uint8).numpy().view(dtype).reshape(native.shape)
     return native.get() if hasattr(native, "get") else np.array(native)

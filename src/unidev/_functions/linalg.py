@@ -131,7 +131,7 @@ def matrix_norm(
     """The Frobenius norm, the nuclear norm, or the norm of order 1, 2 or `inf`, or their negatives."""
     require_choice("ord", ord, ("fro", "nuc", 1, 2, math.inf, -1, -2, -math.inf, None))
     matrices = as_matrices(x, "matrix_norm")
-    if ord in ("fro", None):
+    if ord in ("fro", None) or (not matrices.size and ord not in (-1, -2, -math.inf)):  # Of no elements, all are 0.
         return vector_norm(matrices, axis=(-2, -1), keepdims=keepdims)
     if isinstance(ord, str) or ord in (2, -2) or not matrices.size:
         result: UniArray = _of_matrices("matrix_norm", matrices, square=False, keepdims=keepdims, ord=ord)
@@ -217,6 +217,8 @@ def vector_norm(x: AnyArray, /, *, axis: Axes | None = None, keepdims: bool = Fa
         return cast(vector_norm(cast(array, FLOAT32), axis=axis, keepdims=keepdims, ord=ord), array.dtype)
     if abs(ord) == math.inf and array.size:
         return reduce("max" if ord > 0 else "min", abs(array), axis, keepdims)
+    if ord == math.inf:  # The largest of no magnitudes is 0, as their sum is.
+        ord = 1
     axes, shape = axes_in(axis, array.ndim), array.shape
     kept = tuple([length for at, length in enumerate(shape) if at not in axes])
     if len(axes) != 1:

@@ -11,6 +11,8 @@ from unidev._backends.numpy.shared_functions import as_index, shared_overrides
 from unidev._backends.protocol.scalars import clip_with, require_fit
 
 _LACKS_SPECIAL = frozenset(("hyp1f1", "hyp2f1", "spence"))
+_SHARED = shared_overrides(cupy)
+_SIGN_BIT = np.int32(-(2**31))
 
 
 def _where(condition: Any, x1: Any, x2: Any) -> Any:
@@ -18,7 +20,47 @@ def _where(condition: Any, x1: Any, x2: Any) -> Any:
     require_fit(x1, dtype)
     require_fit(x2, dtype)
     x1, x2 = (x if isinstance(x, cupy.ndarray) else dtype.type(x) for x in (x1, x2))
-    return cupy.where(cupy.asarray(condition), x1, x2)
+    return cupy.where(cupy.asarray(condition), x1, x2).astype(dtype, copy=False)  # It widens bfloat16.
+
+
+def _keeping_bfloat16(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that has no kernel for it, and so refuses it or gives a wider dtype."""
+
+    def call(x: Any, *args: Any, **options: Any) -> Any:
+        if x.dtype.kind != "V":
+            return function(x, *args, **options)
+        result = function(x.astype(np.float32), *args, **options)
+        return result.astype(x.dtype) if result.dtype.kind == "f" else result
+
+    return call
+
+
+def _at_first_nan(name: str) -> Callable[..., Any]:
+    """Of several NaNs, CuPy gives the position of any."""
+
+    def position(x: Any, **options: Any) -> Any:
+        found = getattr(x, name)(**options)
+        if x.dtype.kind in "biu":
+            return found
+        nans = cupy.isnan(x)
+        return cupy.where(nans.any(**options), nans.argmax(**options), found)
+
+    return position
+
+
+def _nextafter(x1: Any, x2: Any) -> Any:
+    """CuPy's float32 arithmetic skips the subnormal numbers, so this counts on the bits."""
+    if cupy.result_type(x1, x2) != np.float32:
+        return cupy.nextafter(x1, x2)
+    x, y = (
+        each.astype(np.float32, copy=False) if isinstance(each, cupy.ndarray) else cupy.full((), each, np.float32)
+        for each in (x1, x2)
+    )
+    bits, goal_bits = x.view(np.int32), y.view(np.int32)
+    rank, goal = (cupy.where(each < 0, -(each & ~_SIGN_BIT), each) for each in (bits, goal_bits))
+    outwards = bits + cupy.where((goal > rank) == (rank > 0), np.int32(1), np.int32(-1))
+    stepped = cupy.where(rank == goal, goal_bits, cupy.where(rank == 0, goal_bits & _SIGN_BIT | 1, outwards))
+    return cupy.where(cupy.isnan(x) | cupy.isnan(y), np.float32("nan"), stepped.view(np.float32))
 
 
 def _sign(x: Any) -> Any:
@@ -86,7 +128,11 @@ def _special(name: str, *operands: Any) -> Any:
 
 
 OVERRIDES: dict[str, Callable[..., Any]] = {
-    **shared_overrides(cupy),
+    **_SHARED,
+    **{name: _keeping_bfloat16(_SHARED[name]) for name in ("argsort", "sort", "std", "var")},
+    **{name: _keeping_bfloat16(getattr(cupy, name)) for name in ("tril", "triu")},
+    **{name: _at_first_nan(name) for name in ("argmax", "argmin")},
+    "nextafter": _nextafter,
     "clip": clip_with(cupy.maximum, cupy.minimum),
     "isin": _in_one_dtype(cupy.isin),
     "searchsorted": _in_one_dtype(cupy.searchsorted),

@@ -85,10 +85,16 @@ def _special(name: str, *operands: Any) -> Any:
     )
 
 
+def _conjugated_now(function: _Function) -> _Function:
+    """The inverse transform of real numbers has a pending conjugation, which torch's strided downloads lose."""
+    return lambda x, **options: function(x, **options).resolve_conj()
+
+
 OVERRIDES: dict[str, _Function] = {
     **ELEMENTWISE,
     **REDUCTIONS,
     **LINALG,
+    **{f"fft.{name}": _conjugated_now(getattr(torch.fft, name)) for name in ("ifft", "ihfft")},
     "default_dtype": lambda rank: FROM_TORCH[default_dtype(rank)],
     "promote_types": lambda first, second: FROM_TORCH[promote_types(TO_TORCH[first], TO_TORCH[second])],
     "with_64_bits": contextlib.nullcontext,
