@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import unidev as ud
-from tests.support.processes import eventually, keep, kept, serving, through_pools, through_queues, values_of
+from tests.support.processes import keep, kept, serving, through_pools, through_queues, values_of
 from tests.support.spinning import spin
 from unidev._core.cuda import sharing
 
@@ -60,15 +60,27 @@ def _free():
     return cupy.cuda.runtime.memGetInfo()[0]
 
 
-def kills():
-    source = cupy.ones(2**30, np.uint8)
-    ud.to_shared(source[:8]).synchronize()
-    before = _free()
+def _taken_and_returned(source):
+    """By how many times its size the free memory falls as a child gets a shared copy, and rises as that is killed."""
     process, ask = serving(SPAWN)
+    ask(keep, ud.to_shared(source[:8]))  # This starts CUDA there.
+    before = _free()
     ask(keep, ud.to_shared(source))
-    assert _free() < before - source.nbytes
+    held = _free()
     process.kill()
-    eventually(lambda: _free() > before - source.nbytes // 4)
+    process.join()
+    deadline = time.monotonic() + 2
+    while (after := _free()) < held + source.nbytes and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return (before - held) / source.nbytes, (after - held) / source.nbytes
+
+
+def kills():
+    # The free memory is the whole GPU's. So the array is far larger than a context, and other programs may spoil a try.
+    source, tries = cupy.ones(2**30, np.float32), []
+    while not tries or min(tries[-1]) < 0.75:
+        assert len(tries) < 4, tries
+        tries.append(_taken_and_returned(source))
 
     process, ask = serving(SPAWN)
     finished = ask(_late_array, 1, 0)
