@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from unidev._backends.registry import backend_named
 from unidev._core import runtime
+from unidev._core.cuda import graphs
 from unidev._core.cuda.streams import HOST
 
 
@@ -66,17 +68,46 @@ def test_in_cudas_pool_a_wait_raises_early_and_what_outlives_the_capture_is_neve
     is_pooled = backend == "cudaMallocAsync"
     assert (seen["mode"], cuda.sync_mode) == ("error" if is_pooled else 0, 0)
     assert (seen["view"](), seen["new"]() is not None) == (None, is_pooled)
+    assert any(each is cuda for each in runtime.current.leaked) == is_pooled
+
+
+def test_in_cudas_pool_a_graph_that_leaves_no_tensor_is_not_kept(cuda):
+    cuda.backend, cuda.random_state = "cudaMallocAsync", torch.empty(1)
+    capture(lambda: torch.ones(2))
+    assert not runtime.current.leaked
+
+
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_in_cudas_pool_another_graph_takes_the_addresses_of_a_broken_one(cuda, backend, monkeypatch):
+    cuda.backend, cuda.random_state, steps, made = backend, torch.empty(1), [], []
+
+    def capture_end():
+        steps.append("end")
+        if len(steps) == 1:
+            raise RuntimeError("invalidated")
+
+    def allocate(nbytes, stream, ordinal):
+        steps.append("allocate")
+        return made[0].data_ptr() + (steps.count("allocate") - 3) * nbytes
+
+    cuda.capture_end, runtime.current.driver = capture_end, SimpleNamespace(allocate=allocate)
+    monkeypatch.setattr(graphs, "begin_capture", lambda stream: steps.append("begin"))
+    with pytest.raises(RuntimeError, match="invalidated"):
+        capture(lambda: made.append(torch.ones(2)))
+    assert steps == ["end", "begin", *["allocate"] * (3 if backend == "cudaMallocAsync" else 0), "end"]
 
 
 @pytest.mark.gpu
-def test_replays_in_cudas_pool():
-    program = """if True:
+@pytest.mark.parametrize("condition", ["(y := x + 1).sum() > 0", "[y := x + 1, torch.cuda.synchronize()]"])
+def test_replays_in_cudas_pool(condition):
+    """torch refuses the first wait. The second reaches CUDA, and breaks the capture."""
+    program = f"""if True:
         import gc, torch, unidev as ud
         layer, x, runs = torch.nn.Linear(8, 8).cuda().requires_grad_(False), torch.ones(4, 8, device="cuda"), []
         replayed = ud.runs_on("torch", replay=True)
         replayed(layer)(x)  # Its graph is dropped before any launch.
         torch.cuda.synchronize(), gc.collect()
-        branching = replayed(lambda x: x * 2 if (y := x + 1).sum() > 0 else y)
+        branching = replayed(lambda x: x * 2 if {condition} else y)
         function = replayed(lambda x: runs.append(1) or layer(x).tanh())
         for step in range(3):
             assert branching(x + step).eq(2 + 2 * step).all()

@@ -1,9 +1,10 @@
 """PyTorch's CUDA graphs."""
 
 import contextlib
+import ctypes
 import gc
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from unidev._core.cuda import graphs
 from unidev._core.cuda.streams import Stream
 
 
-def _end_capture(graph: Any, stream: Stream) -> None:
+def _end_capture(graph: Any, stream: Stream, allocated: Callable[[], Iterable[int]]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
         try:
@@ -25,8 +26,11 @@ def _end_capture(graph: Any, stream: Stream) -> None:
         except RuntimeError:
             # torch's allocator and generator leave their capturing state only when a capture ends well.
             graphs.begin_capture(stream)
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
+            try:
+                graphs.occupy(allocated(), stream)  # CUDA has destroyed the graph that had these addresses.
+            finally:
+                with contextlib.suppress(RuntimeError):
+                    graph.capture_end()
             raise
 
 
@@ -43,10 +47,12 @@ def _memory_holders() -> dict[int, Any]:
 
 
 @contextlib.contextmanager
-def _with_no_failing_free(device: BackendDevice) -> Iterator[None]:
+def _with_no_failing_free(device: BackendDevice, graph: Any) -> Iterator[Callable[[], list[int]]]:
     """Around a capture under cudaMallocAsync, where a free that fails aborts the process.
 
-    It fails in a capture that a wait has broken, and for the memory of a graph that has never been launched.
+    It fails in a capture that a wait has broken, and for the memory of a graph that has never been launched. So tensors
+    that outlive the capture are kept for ever, and with them the graph: CUDA would give its addresses to the next one,
+    and torch refuses an address that it takes to be in use. Yields a function that lists those addresses.
     """
     # These make the stream's two cuBLAS workspaces, which torch would otherwise free with the graph.
     ones = torch.ones(8, 8, dtype=torch.float32, device=device.native_device)
@@ -54,11 +60,17 @@ def _with_no_failing_free(device: BackendDevice) -> Iterator[None]:
     mode, before = torch.cuda.get_sync_debug_mode(), _memory_holders()
     with warnings.catch_warnings(action="ignore"):  # It calls itself a prototype.
         torch.cuda.set_sync_debug_mode("error")
+
+    def survivors() -> dict[int, Any]:
+        return {key: each for key, each in _memory_holders().items() if key not in before}
+
     try:
-        yield
+        yield lambda: [key for key, each in survivors().items() if key != id(each) and each.device == ones.device]
     finally:
         torch.cuda.set_sync_debug_mode(mode)
-        runtime.current.leaked += [each for key, each in _memory_holders().items() if key not in before]
+        if kept := survivors():
+            runtime.current.leaked += (leaked := [*kept.values(), graph])
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked))  # Or Python frees them as it exits.
 
 
 class TorchGraphs(Graphs):
@@ -92,13 +104,13 @@ class TorchGraphs(Graphs):
         # `torch.cuda.graph` would wait for the whole GPU, and empty the allocator's cache.
         graph = torch.cuda.CUDAGraph(keep_graph=True)
         is_pooled = torch.cuda.get_allocator_backend() == "cudaMallocAsync"
-        with _with_no_failing_free(device) if is_pooled else contextlib.nullcontext():
+        with _with_no_failing_free(device, graph) if is_pooled else contextlib.nullcontext(list) as allocated:
             with torch.inference_mode(False):  # All graphs write the random state that the first one makes here.
                 graph.capture_begin(capture_error_mode="thread_local")
             try:
                 work()
             finally:
-                _end_capture(graph, stream)
+                _end_capture(graph, stream, allocated)
         graph.instantiate()
         return Graph(graph.raw_cuda_graph(), graph.replay)
 

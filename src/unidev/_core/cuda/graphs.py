@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from unidev._core import runtime
@@ -11,6 +11,8 @@ from unidev._core.cuda.streams import Stream, stream_at
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _WITHOUT_ADDRESSES = ("EMPTY", "MEM_ALLOC", "MEM_FREE")
+# How `occupy` takes addresses: in blocks small enough to fit any gap between two graphs.
+_BLOCK, _MOST_BLOCKS = 2 * 2**20, 4096
 
 
 class NotCapturableError(Exception):
@@ -36,6 +38,15 @@ def take_stream(ordinal: int) -> Stream:
 def begin_capture(stream: Stream) -> None:
     driver = _driver()
     driver._on(stream._ordinal, driver._api.cuStreamBeginCapture, stream._handle, driver._relaxed)
+
+
+def occupy(addresses: Iterable[int], stream: Stream) -> None:
+    """Gives the graph under capture the free addresses of graphs up to these. Unless launched, it takes no memory."""
+    highest = max(addresses, default=0)
+    for _ in range(_MOST_BLOCKS if highest else 0):
+        ptr = _driver().allocate(_BLOCK, stream._handle, stream._ordinal)
+        if ptr is None or ptr + _BLOCK > highest:
+            return
 
 
 def addresses_in(graph: int, ordinal: int) -> set[int]:
