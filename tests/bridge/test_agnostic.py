@@ -16,7 +16,7 @@ import scipy.signal
 import torch
 
 import unidev as ud
-from tests.support.arrays import make
+from tests.support.arrays import make, param
 
 VALUES = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
 
