@@ -195,6 +195,8 @@ def test_torch_memory_in_use_on_a_default_stream_is_not_given_to_another_thread(
     """torch's allocator knows a stream by its handle, which is the same for every thread's default stream."""
     import torch
 
+    if reader != "unidev" and torch.cuda.get_allocator_backend() != "native":
+        pytest.skip("CUDA's pool tells the threads apart, so the control comes out right")
     gpus = Real()
     view_of = {"unidev": lambda x: ud.to(x, "cupy"), "from_dlpack": gpus.cupy.from_dlpack, "torch alone": lambda x: x}
 

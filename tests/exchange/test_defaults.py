@@ -1,5 +1,6 @@
 """`to` never lets a plain write change an immutable array, and shares wherever that cannot happen."""
 
+import sys
 import threading
 
 import jax
@@ -67,6 +68,8 @@ class TestBetweenJaxAndAMutableFramework:
             assert wrapped.ptr == pointer(wrapped.native) == pointer(ud.to(x, target, copy=False)) == pointer(x)
 
     def test_a_temporary_changes_owner_with_no_copy_and_a_named_result_keeps_its_value(self, mutable):
+        if (lambda x: sys.getrefcount(x))(object()) > 2:
+            pytest.skip("a failed torch.compile has left its frame hook, under which a caller keeps its temporaries")
         for source, target in ((mutable, "jax"), (jax_beside(mutable), mutable)):
             x = ud.asarray(make(ONES, source))
             with ud.trace() as trace:

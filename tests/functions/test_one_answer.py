@@ -157,6 +157,15 @@ def test_bfloat16_stays_bfloat16(device, name):
     assert (ud.where(x > 1, x, 2) if name == "where" else getattr(ud, name)(x)).dtype == x.dtype
 
 
+def test_bfloat16_is_scanned_and_multiplied_in_stacks(device):
+    values = np.arange(8).reshape(2, 2, 2)
+    x = make(values, device, "bfloat16")
+    assert_same(ud.cumulative_sum(x, axis=1).native, values.cumsum(1).astype("bfloat16"))
+    assert_same(ud.cumulative_prod(x, axis=1).native, values.cumprod(1).astype("bfloat16"))
+    if device != "numpy":  # Its product of bfloat16 is float32.
+        assert_same(ud.matmul(x, x).native, (values @ values).astype("bfloat16"))
+
+
 @pytest.mark.parametrize("shape", [(3, 0), (0, 3), (2, 0, 3)])
 def test_the_norm_of_no_elements_is_zero(device, shape):
     x = make(np.ones(shape), device, "float32")

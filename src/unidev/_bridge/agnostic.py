@@ -6,7 +6,7 @@ from typing import Any, overload
 
 from unidev._array.array import UniArray
 from unidev._array.conversion import asarray
-from unidev._array.operands import choose_device
+from unidev._array.operands import as_operand, choose_device
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._backends.registry import backend_of_type
 from unidev._bridge import templates
@@ -48,7 +48,7 @@ def agnostic(function: Callable[..., Any] | None = None, *, jit: bool = False) -
 
 def call_agnostic(body: Callable[..., Any], fuser: Fuser | None, args: Any, kwargs: Any) -> Any:
     arguments, passed = templates.cut_out_of_arguments(args, kwargs, _if_array)
-    arrays = [asarray(each) for each in passed]
+    arrays = list(map(as_operand, passed))
     home = _home_of(arrays)
     fused = None if fuser is None or home is None else fuser.run(arguments, arrays, home)
     if fused is None:

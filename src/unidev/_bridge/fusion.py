@@ -15,7 +15,7 @@ from unidev._array.dtype_rules import default_dtype
 from unidev._array.operands import native_at, wrap_operand
 from unidev._backends.protocol.backend import Backend, BackendDevice
 from unidev._backends.protocol.random import FrozenDrawError
-from unidev._backends.protocol.transforms import Spec, transforms_of
+from unidev._backends.protocol.transforms import transforms_of
 from unidev._backends.registry import backend_named, general_device, is_installed
 from unidev._bridge import templates
 from unidev._bridge.call import as_array
@@ -24,7 +24,7 @@ from unidev._bridge.dispatch import call_function
 from unidev._bridge.function import Function, Options
 from unidev._bridge.targets import body_target
 from unidev._core import runtime
-from unidev._core.cuda.streams import is_capturing
+from unidev._core.cuda.streams import Stream, is_capturing
 from unidev._core.errors import ExchangeError
 from unidev._core.layout import Layout
 from unidev._exchange.copies import while_reading
@@ -116,7 +116,7 @@ class _Fused:
     written: Sequence[int] = ()
     # Whether it draws from a generator that no trace can advance.
     draws = False
-    _result_specs: list[Spec] | None = None
+    _kernel: Any = None
 
     def __init__(self, body: Callable[..., Any], arguments: Any, home: BackendDevice, jax: Backend) -> None:
         from unidev._backends.jax import fusion
@@ -148,8 +148,9 @@ class _Fused:
         natives = tuple(map(public_native, arrays))
         layouts = list(filter(None, map(self._layout_in_place, arrays)))
         if len(layouts) == len(arrays) and not runtime.current.observers:
-            memories = [(array._buffer, array._native) for array in arrays]
-            results = while_reading(memories, self._home.current_stream(), functools.partial(self._filled, layouts))
+            stream = self._home.current_stream()
+            memories = [(array._buffer, array._native) for array in arrays if array._buffer.free_on is not stream]
+            results = while_reading(memories, stream, functools.partial(self._filled, layouts, stream))
             if results is not None:
                 return list(results)
         with self._foreign.at_full_width():
@@ -163,17 +164,16 @@ class _Fused:
         layout = home.backend.layout(native, home)
         return layout if layout.plain and not (0 in layout.shape or layout.ptr % self._alignment) else None
 
-    def _filled(self, arguments: Sequence[Layout]) -> list[Any] | None:
+    def _filled(self, arguments: Sequence[Layout], stream: Stream) -> list[Any] | None:
         """Results that the caller's framework allocates, as for an operation of its own, or else None. Hot path."""
         home, backend = self._home, self._home.backend
-        if self._result_specs is None:
-            self._result_specs = self._foreign.result_specs(arguments)
-        results = [backend.empty(spec.shape, spec.dtype, home) for spec in self._result_specs]
+        kernel = self._kernel = self._kernel or self._foreign.kernel_for(arguments)
+        results = [backend.empty(spec.shape, spec.dtype, home) for spec in kernel.result_specs]
         # Under a torch.func transform even a new tensor has no memory to show.
         layouts = [backend.layout(each, home) for each in results if not (0 in each.shape or self._follows(each))]
         if len(layouts) < len(results):
             return None
-        self._foreign.fill(layouts, arguments, home.current_stream())
+        kernel.launch(layouts, arguments, stream)
         return results
 
     def _in_jax(self, array: UniArray) -> Any:

@@ -47,7 +47,7 @@ def read_now(native: Any, device: BackendDevice, operation: Callable[[], Any]) -
 
 
 def while_reading(memories: Sequence[tuple[Buffer, object]], stream: Stream, operation: Callable[[], Any]) -> Any:
-    before, after = (order, order) if len(memories) == 1 else (order_once(), order_once())
+    before, after = (order, order) if len(memories) <= 1 else (order_once(), order_once())
     for buffer, _ in memories:
         buffer.begin_read(stream, before)
     try:

@@ -26,8 +26,10 @@ from unidev._functions.manipulation import reshape
 _ACCUMULATORS = {"b": SIGNED[3], "i": SIGNED[3], "u": UNSIGNED[3]}
 
 
-def _is_short_float_on_numpy(x: UniArray) -> bool:
-    """NumPy keeps partial results in such a dtype, where they stall or overflow. The others use float32."""
+def _needs_float32(x: UniArray) -> bool:
+    """NumPy keeps partial results in a short float, where they stall or overflow. CuPy cannot scan bfloat16."""
+    if x.backend == "cupy":
+        return x.dtype.kind == "V"
     return x.backend == "numpy" and x._native.itemsize < 4 and kind_rank(x.dtype) == 2
 
 
@@ -35,7 +37,7 @@ def _accumulate(compute: Callable[[DType], UniArray], x: UniArray, dtype: DTypeL
     """`compute(accumulator)`. Integers get 64 bits and their own signedness; a device that has only 32 is checked."""
     asked = _ACCUMULATORS.get(x.dtype.kind, x.dtype) if dtype is None else as_dtype(dtype)
     held = x.dtype if asked is x.dtype else held_dtype(asked, x._device)
-    if _is_short_float_on_numpy(x) and held == x.dtype:
+    if _needs_float32(x) and held == x.dtype:
         return in_dtype(compute(FLOAT32), held)
     if held == asked or kind_rank(held) > 1:
         return compute(held)
@@ -58,7 +60,7 @@ def _cumulative(name: str, x: AnyArray, axis: int | None, dtype: DTypeLike | Non
 def _moment(name: str, x: AnyArray, axis: Axes | None, keepdims: bool, **options: Any) -> UniArray:
     """Integers go through float64 as in NumPy, and only the result is rounded to the default float."""
     array = as_array(x)
-    if _is_short_float_on_numpy(array):
+    if _needs_float32(array):
         return in_dtype(reduce(name, in_dtype(array, FLOAT32), axis, keepdims, **options), array.dtype)
     if array.dtype.kind not in "iu" or (dtype := default_dtype(2, array._device)) == FLOAT64:
         return reduce(name, array, axis, keepdims, **options)

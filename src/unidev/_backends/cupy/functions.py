@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from unidev._backends.numpy.shared_functions import as_index, shared_overrides
-from unidev._backends.protocol.scalars import clip_with, require_fit
+from unidev._backends.protocol.scalars import at_first_nan, clip_with, require_fit
 
 _LACKS_SPECIAL = frozenset(("hyp1f1", "hyp2f1", "spence"))
 _SHARED = shared_overrides(cupy)
@@ -35,17 +35,11 @@ def _keeping_bfloat16(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _at_first_nan(name: str) -> Callable[..., Any]:
-    """Of several NaNs, CuPy gives the position of any."""
-
-    def position(x: Any, **options: Any) -> Any:
-        found = getattr(x, name)(**options)
-        if x.dtype.kind in "biu":
-            return found
-        nans = cupy.isnan(x)
-        return cupy.where(nans.any(**options), nans.argmax(**options), found)
-
-    return position
+def _matmul(x1: Any, x2: Any) -> Any:
+    """It has no kernel for stacks of bfloat16."""
+    if type(x1) is type(x2) is cupy.ndarray and x1.dtype.kind == "V" == x2.dtype.kind:
+        return cupy.matmul(x1.astype(np.float32), x2.astype(np.float32)).astype(x1.dtype)
+    return cupy.matmul(x1, x2)
 
 
 def _nextafter(x1: Any, x2: Any) -> Any:
@@ -129,9 +123,10 @@ def _special(name: str, *operands: Any) -> Any:
 
 OVERRIDES: dict[str, Callable[..., Any]] = {
     **_SHARED,
-    **{name: _keeping_bfloat16(_SHARED[name]) for name in ("argsort", "sort", "std", "var")},
+    **{name: _keeping_bfloat16(_SHARED[name]) for name in ("argsort", "sort")},
     **{name: _keeping_bfloat16(getattr(cupy, name)) for name in ("tril", "triu")},
-    **{name: _at_first_nan(name) for name in ("argmax", "argmin")},
+    **{name: at_first_nan(cupy, name) for name in ("argmax", "argmin")},
+    "matmul": _matmul,
     "nextafter": _nextafter,
     "clip": clip_with(cupy.maximum, cupy.minimum),
     "isin": _in_one_dtype(cupy.isin),

@@ -21,7 +21,14 @@ from unidev._backends.jax.promotion import (
     promoted,
     promoting,
 )
-from unidev._backends.protocol.scalars import COMPARISONS, clip_with, compare_beyond_range, fits, is_small_whole
+from unidev._backends.protocol.scalars import (
+    COMPARISONS,
+    at_first_nan,
+    clip_with,
+    compare_beyond_range,
+    fits,
+    is_small_whole,
+)
 from unidev._core.dtypes import BOOL, FLOAT64, DType, kind_rank
 
 _Function = Callable[..., Any]
@@ -186,7 +193,8 @@ _BINARY = {
     **{name: _binary(name, getattr(jnp, name), comparing) for name in COMPARISONS},
     "pow": _binary("pow", _power),
 }
-_SEARCHES = "argmax argmin nonzero unique_all unique_counts unique_inverse unique_values".split()
+_compiled_search = functools.partial(jax.jit, static_argnames=("axis", "keepdims"), inline=True)
+_SEARCHES = "nonzero unique_all unique_counts unique_inverse unique_values".split()
 
 OVERRIDES: dict[str, _Function] = {
     **_BINARY,
@@ -194,6 +202,7 @@ OVERRIDES: dict[str, _Function] = {
     **{name: _fresh(getattr(jnp, name)) for name in "abs ceil conj floor positive round trunc".split()},
     **{name: _creation(getattr(jnp, name)) for name in "empty eye ones zeros".split()},
     **{name: _counting(getattr(jnp, name)) for name in _SEARCHES},
+    **{name: _counting(_compiled_search(at_first_nan(jnp, name))) for name in ("argmax", "argmin")},
     "default_dtype": default_dtype,
     "promote_types": promote_types,
     "with_64_bits": lambda: jax.enable_x64(True),

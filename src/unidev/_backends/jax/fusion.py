@@ -1,14 +1,14 @@
 """XLA as the compiler of `agnostic(jit=True)`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from unidev._backends.jax import capsules
 from unidev._backends.jax.imitation import imitating
-from unidev._backends.jax.shares import outside_any_mesh
+from unidev._backends.jax.shares import drop_references, outside_any_mesh
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._backends.protocol.transforms import FlatFunction, Spec
 from unidev._core import runtime
@@ -46,9 +46,7 @@ class ForAnother:
 
         self._device = device
         # Each of its results is new memory.
-        self.call = call = jax.jit(traced)
-        # XLA puts each result into the donated argument of its shape and dtype.
-        self._fill = jax.jit(lambda out, arrays: call(arrays), donate_argnums=0, keep_unused=True)
+        self.call = jax.jit(traced)
 
     @contextlib.contextmanager
     def at_full_width(self) -> Iterator[None]:
@@ -57,22 +55,36 @@ class ForAnother:
         with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(True), jax.default_device(device):
             yield
 
-    def result_specs(self, layouts: Sequence[Layout]) -> list[Spec]:
-        with self.at_full_width():
-            found = self.call.eval_shape([jax.ShapeDtypeStruct(each.shape, each.dtype) for each in layouts])
-        return [Spec(each.shape, each.dtype) for each in found]
+    def kernel_for(self, arguments: Sequence[Layout]) -> "Kernel":
+        with self.at_full_width(), jax.disable_jit(False):
+            inputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
+            outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self.call.eval_shape(inputs)]
+            # XLA puts each result into the donated argument of its shape and dtype.
+            fill = jax.jit(lambda out, arrays: self.call(arrays), donate_argnums=0, keep_unused=True)
+            executable = fill.lower(outputs, inputs).compile()
+        return Kernel([Spec(each.shape, each.dtype) for each in outputs], executable, self._device)
 
-    def fill(self, out: Sequence[Layout], arguments: Sequence[Layout], stream: Stream) -> None:
-        """Works on row-major GPU memory as a kernel on `stream` would. Hot path."""
-        device, compute = self._device, self._device.current_stream()
+
+class Kernel(NamedTuple):
+    """A compiled function that works on row-major GPU memory, whoever owns it."""
+
+    result_specs: list[Spec]
+    executable: Callable[[list[Any], list[Any]], list[Any]]
+    device: BackendDevice
+
+    def launch(self, out: Sequence[Layout], arguments: Sequence[Layout], stream: Stream) -> None:
+        """It is ordered as if it ran on `stream`. Hot path."""
+        device, compute = self.device, self.device.current_stream()
+        views = [[capsules.imported_unowned(each, device) for each in part] for part in (out, arguments)]
         order(compute, stream)
         try:
-            with self.at_full_width():
-                views = [[capsules.imported_unowned(each, device) for each in part] for part in (out, arguments)]
-                results = self._fill(*views)
-            for result, layout in zip(results, out, strict=True):
-                ptr = data_of(capsules.export(result, compute._handle))  # This raises if XLA had no memory to work in.
-                if ptr != layout.ptr:  # `jax.disable_jit` donates nothing.
+            results = self.executable(*views)
+            for at, layout in enumerate(out):
+                # The export raises if XLA had no memory to work in.
+                if (
+                    ptr := data_of(capsules.export(results[at], compute._handle))
+                ) != layout.ptr:  # XLA may decline a donation.
                     runtime.current.driver.copy(layout.ptr, ptr, layout.nbytes, compute._handle, compute._ordinal)
         finally:
             order(stream, compute)
+        drop_references()  # JAX would keep the exported arrays, which do not keep their memory.

@@ -64,6 +64,19 @@ def clip_with(maximum: Callable[..., Any], minimum: Callable[..., Any]) -> Calla
     return clip
 
 
+def at_first_nan(xp: Any, name: str) -> Callable[..., Any]:
+    """`argmax` or `argmin`, for a framework that gives the position of any of several NaNs on a GPU."""
+
+    def position(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
+        found = getattr(x, name)(axis=axis, keepdims=keepdims)
+        if x.dtype.kind in "biu":
+            return found
+        nans = xp.isnan(x)
+        return xp.where(nans.any(axis=axis, keepdims=keepdims), nans.argmax(axis=axis, keepdims=keepdims), found)
+
+    return position
+
+
 def is_small_whole(exponent: Any) -> bool:
     """Whether NumPy raises a complex number to this power by multiplying, which keeps zero parts exact."""
     return type(exponent) in (int, float) and abs(exponent) < 100 and exponent == int(exponent)
