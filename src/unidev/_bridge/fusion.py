@@ -116,7 +116,6 @@ class _Fused:
     written: Sequence[int] = ()
     # Whether it draws from a generator that no trace can advance.
     draws = False
-    _kernel: Any = None
 
     def __init__(self, body: Callable[..., Any], arguments: Any, home: BackendDevice, jax: Backend) -> None:
         from unidev._backends.jax import fusion
@@ -167,7 +166,8 @@ class _Fused:
     def _filled(self, arguments: Sequence[Layout], stream: Stream) -> list[Any] | None:
         """Results that the caller's framework allocates, as for an operation of its own, or else None. Hot path."""
         home, backend = self._home, self._home.backend
-        kernel = self._kernel = self._kernel or self._foreign.kernel_for(arguments)
+        if (kernel := self._foreign.kernel_for(arguments)) is None:
+            return None
         results = [backend.empty(spec.shape, spec.dtype, home) for spec in kernel.result_specs]
         # Under a torch.func transform even a new tensor has no memory to show.
         layouts = [backend.layout(each, home) for each in results if not (0 in each.shape or self._follows(each))]

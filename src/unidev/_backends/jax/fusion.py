@@ -45,6 +45,7 @@ class ForAnother:
             return results
 
         self._device = device
+        self._kernel: Kernel | None = None
         # Each of its results is new memory.
         self.call = jax.jit(traced)
 
@@ -55,8 +56,15 @@ class ForAnother:
         with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(True), jax.default_device(device):
             yield
 
-    def kernel_for(self, arguments: Sequence[Layout]) -> "Kernel":
-        with self.at_full_width(), jax.disable_jit(False):
+    def kernel_for(self, arguments: Sequence[Layout]) -> "Kernel | None":
+        """The arguments' shapes and dtypes are the same on each call. None under `jax.disable_jit`. Hot path."""
+        if jax.config.jax_disable_jit:
+            return None
+        self._kernel = self._kernel or self._compiled_for(arguments)
+        return self._kernel
+
+    def _compiled_for(self, arguments: Sequence[Layout]) -> "Kernel":
+        with self.at_full_width():
             inputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
             outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self.call.eval_shape(inputs)]
             # XLA puts each result into the donated argument of its shape and dtype.
