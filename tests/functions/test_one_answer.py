@@ -102,6 +102,37 @@ def test_a_numpy_scalar_promotes_by_its_dtype(device):
     assert_same(half.native, np.array([2], "f2"))
 
 
+@pytest.mark.parametrize("device", JAX_DEVICES)
+@pytest.mark.parametrize(
+    ("function", "dtype", "scalar"),
+    [
+        (lambda x, n: x * n, "int32", np.int64(8)),
+        (lambda x, n: n * x, "uint32", np.uint64(8)),
+        (lambda x, n: x + n, "int32", np.int64(2**30)),
+        (lambda x, n: n - x, "int32", np.int64(-(2**30) - 1)),
+        (lambda x, n: x**n, "int32", np.int64(2)),
+        (lambda x, n: x << n, "int32", np.int64(3)),
+        (lambda x, n: x * -2 // n, "int32", np.int64(-1)),
+        (np.multiply, "int32", np.int64(8)),
+        (np.dot, "int32", np.int64(8)),
+        (ud.agnostic(lambda x, n: x * np.int64(8), jit=True), "int32", None),
+    ],
+)
+def test_a_64_bit_numpy_scalar_never_wraps_around_without_x64(device, function, dtype, scalar):
+    small = np.array([3, 5], dtype)
+    result = function(wrapped(small, device), scalar)
+    assert result.device == device
+    assert_same(result.native, np.asarray(function(small, scalar), dtype))
+    with pytest.raises(OverflowError, match="x64"):
+        function(wrapped(np.array([3, 2**30], dtype), device), scalar).synchronize()
+
+
+def test_numpy_scalars_go_with_floats_and_tracers_without_x64():
+    x = ud.asarray(jnp.arange(3))
+    assert_same(jax.jit(lambda x: x * np.int64(2))(x).native, np.int32([0, 2, 4]))
+    assert_same((x * np.float64(0.5) * np.int64(2)).native, np.float32([0, 1, 2]))
+
+
 def test_a_weak_scalar_is_an_array_unless_it_is_traced_from_a_python_number():
     half = ud.asarray(jnp.ones(1, "f2"))
     assert_same((half * ud.asarray(jnp.asarray(70000.0))).native, np.array([70000], "f4"))

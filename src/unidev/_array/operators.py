@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from unidev._array import dispatch
+from unidev._array import dispatch, sequences
+from unidev._array.operands import as_operand
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._core.cuda.streams import HOST
-from unidev._core.dtypes import LazyTable
+from unidev._core.dtypes import SIGNED, UNSIGNED, LazyTable
 from unidev._exchange.shortage import retried
 from unidev._exchange.wrapper import UNTRACKED, new_wrapper, wrap_result
 
@@ -89,11 +90,29 @@ def watch(watcher: _Watcher) -> None:
         watcher(function, general)
 
 
+def _exact(name: str, x1: Any, x2: Any) -> Any:
+    """A 64-bit integer promotes the result to its dtype. On a device that lacks it, each value must fit 32 bits."""
+    result = dispatch.call(name, (x1, x2))
+    device = result._device
+    if not device.abilities().narrower or result.dtype.kind not in "iu" or result.dtype.itemsize == 8:
+        return result
+    if not any(hasattr(x, "dtype") and as_operand(x).dtype in (SIGNED[3], UNSIGNED[3]) for x in (x1, x2)):
+        return result
+    with device.ops["with_64_bits"]():
+        wide = dispatch.run(lambda device, *natives: device.ops[name](*natives), (x1, x2), at=device)
+        return sequences.narrowed(wide, result.dtype)
+
+
+# Their results may be larger than either operand.
+_GROWING = frozenset(("add", "subtract", "multiply", "floor_divide", "pow", "bitwise_left_shift"))
+
 _UNARY: LazyTable[str, _Function] = LazyTable(
     lambda name: elementwise(name, lambda x: dispatch.call(name, (x,)), unary=True)
 )
 _BINARY: LazyTable[str, _Function] = LazyTable(
-    lambda name: elementwise(name, lambda x1, x2: dispatch.call(name, (x1, x2)))
+    lambda name: elementwise(
+        name, lambda x1, x2: _exact(name, x1, x2) if name in _GROWING else dispatch.call(name, (x1, x2))
+    )
 )
 
 
