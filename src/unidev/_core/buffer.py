@@ -49,6 +49,8 @@ class Buffer:
     listeners: dict[Hashable, WriteListener] = _NOTHING
     _prune_at = 8
     write_borrows = 0
+    # Whether an array has left the memory. Its wrapper may still have this buffer, so no read may skip it.
+    deserted = False
     # Whether the owner's arrays never change.
     immutable = False
     # Whether `home` waits for other users, in place of a hold: holding an export would break the owner's donation.
@@ -93,7 +95,7 @@ class Buffer:
                 order(stream, writer)
             if stream is not self.home:
                 self.readers = _including(self.readers, stream)
-            elif self._lent_writable.keys() <= {stream} and not is_capturing(stream):
+            elif self._lent_writable.keys() <= {stream} and not (self.deserted or is_capturing(stream)):
                 self.free_on = stream
 
     def begin_write(self, stream: Stream, order: Order = order) -> None:
@@ -106,7 +108,8 @@ class Buffer:
             for user in self._users():
                 order(stream, user)
             self.writers, self.readers = (stream,), ()
-            self.free_on = stream if stream is self.home and self._lent_writable.keys() <= {stream} else None
+            is_free = stream is self.home and self._lent_writable.keys() <= {stream} and not self.deserted
+            self.free_on = stream if is_free else None
 
     def end_operation(self, stream: Stream, keeper: object, wrote: bool, order: Order = order) -> None:
         if self._is_only_for(stream):
@@ -170,6 +173,13 @@ class Buffer:
         """Lend for good, to native code whose use has no end that unidev can see."""
         if not self.lend_at_home(stream, seen):
             self.lend(stream, True, seen)
+
+    def desert(self, keeper: object) -> None:
+        """An array has been given other memory, so the holds on that array no longer keep this."""
+        with _lock:
+            self.deserted, self.free_on = True, None
+            for stream in self.pending_streams():
+                self._retire(stream, keeper)
 
     def _retire(self, stream: Stream, keeper: object, order: Order = order) -> None:
         """Keep the memory from being reused before the work queued on `stream` has finished."""

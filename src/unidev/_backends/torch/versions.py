@@ -8,6 +8,8 @@ from torch.autograd.graph import increment_version
 from unidev._core.buffer import Buffer, WriteListener
 
 _NO_MEMORY = torch.empty(0, device="cpu")
+# `data =`, unseen by `moves`.
+_set_data = torch._C.TensorBase.__dict__["data"].__set__
 
 
 class _Keeper:
@@ -47,7 +49,7 @@ def keeper_of(tensor: Any, storage: Any, buffer: Buffer) -> object:
 def counter_of(tensor: Any) -> Any:
     """A tensor that shares the version counter of `tensor`, and keeps none of its memory."""
     counter = tensor.detach()
-    counter.data = _NO_MEMORY
+    _set_data(counter, _NO_MEMORY)
     return counter
 
 
@@ -60,11 +62,11 @@ def counting_writes(tensor: Any, buffer: Buffer) -> tuple[Any, Any]:
     try:
         if counter is None:
             counter = tensor.detach()
-            counter.data = _NO_MEMORY
+            _set_data(counter, _NO_MEMORY)
             buffer.listen(_Version, _Version(counter))
             return tensor, counter
         view = counter.detach()
-        view.data = tensor
+        _set_data(view, tensor)
         return view, counter
     except RuntimeError:  # Inside a torch.func transform, `data` cannot be set.
         buffer.listen(id(tensor), _Version(tensor))
