@@ -11,6 +11,7 @@ from unidev._core.buffer import Buffer, WriteListener
 from unidev._core.cuda.streams import HOST, Stream
 from unidev._core.device import Device
 from unidev._core.dtypes import DType
+from unidev._core.errors import ExchangeError
 from unidev._core.plan import copy_because
 from unidev._core.trees import Leaf
 from unidev._exchange.copies import snapshot
@@ -205,9 +206,22 @@ def public_native(array: Wrapper) -> Any:
         else:
             array._buffer = device.constant_buffer or buffer_of(array._native, device, stream, is_home=True)
             array._private_on = None
+    elif array._buffer.deserted and not array._device.backend.immutable:
+        _follow(array)
     if array._buffer.arriving is not None:
         array._buffer.await_arrival()
     return array._native
+
+
+def _follow(array: Wrapper) -> None:
+    """torch's `set_` and `data =` may have given the native array other memory."""
+    native, device = array._device.backend.admit(array._native)
+    if device is not array._device:
+        raise ExchangeError(
+            f"this array's tensor has moved from {array.device} to {device.public} since it was wrapped; "
+            "wrap it again with unidev.asarray"
+        )
+    array._buffer = buffer_of(native, device)
 
 
 def inspected_native(array: Wrapper) -> Any:
