@@ -1,5 +1,6 @@
 """Host arrays as arguments of `numba.njit` functions."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -193,6 +194,8 @@ def test_a_kernel_writes_strided_ragged_values(host_device, target, part, kernel
 def test_only_a_borrow_for_writing_lets_a_kernel_change_jaxs_ragged_values(write):
     original = jnp.ones(3)
     ragged = ud.Ragged(original, [0, 1, 3])
-    with ud.borrow(ragged, "numba", write=write) as lists:
+    # Numba's typing of `*=` fails with an AttributeError for any read-only array.
+    refusal = contextlib.nullcontext() if write else pytest.raises((TypingError, AttributeError))
+    with ud.borrow(ragged, "numba", write=write) as lists, refusal:
         negate_lists(lists)
     assert (ragged.values.native.tolist(), original.tolist()) == ([-1 if write else 1] * 3, [1] * 3)

@@ -1,5 +1,6 @@
 """`Ragged`, and the arrays of Awkward and PyArrow."""
 
+import contextlib
 import pickle
 
 import awkward as ak
@@ -408,7 +409,8 @@ def test_a_compiled_function_cannot_change_read_only_lists(source):
     with ud.borrow(ragged, "numba") as borrowed:
         for lists in (borrowed, ud.to(ragged, "awkward"), ud.to(ragged, "numba", copy=False)):
             for part in (lists, lists[2:]):
-                write(part[0] if source == "further axes" else part)
+                with pytest.raises(numba.TypingError, match="readonly"):
+                    write(part[0] if source == "further axes" else part)
     assert_same(ragged.values.native.reshape(-1), VALUES)
 
 
@@ -417,7 +419,8 @@ def test_a_compiled_function_writes_inside_a_borrow_for_writing_and_to_writable_
     with ud.borrow(ragged, "numba", write=True) as lists:
         write(lists)
     assert lists_of(ragged) == [[0, 2], *LISTS[1:]]
-    write(ud.to(ragged, "numba")[2:])
+    with pytest.raises(numba.TypingError) if "jax" in host_device else contextlib.nullcontext():
+        write(ud.to(ragged, "numba")[2:])
     assert lists_of(ragged)[2] == ([3] if "jax" in host_device else [0])
 
 
@@ -426,8 +429,30 @@ def test_only_a_function_that_cannot_write_compiles_for_unwritable_lists():
 
     kind = unwritable(ud.numba_type(ragged_on("numpy")))
     numba.njit(first).compile((kind,))
-    with pytest.raises(numba.TypingError, match="asarray"):
+    with pytest.raises(numba.TypingError, match="readonly"):
         numba.njit(zero_first).compile((kind,))
+
+
+def test_a_compiled_function_reads_read_only_lists_where_they_are():
+    ragged = ragged_on("jax:cpu")
+    lists = ud.to(ragged, "numba")
+    read = numba.njit(lambda lists: (np.asarray(lists[0]).ctypes.data, np.array(lists[0]).sum(), lists[1:]))
+    address, total, rest = read(lists)
+    assert (address, total, rest.tolist()) == (ragged.values.ptr, sum(LISTS[0]), LISTS[1:])
+    with pytest.raises(numba.TypingError, match="readonly"):
+        numba.njit(zero_first)(rest[1:])
+    typed = numba.njit((ud.numba_type(ragged),))(first)
+    writable = ud.to(ud.Ragged(VALUES.copy(), ragged.offsets), "numba")
+    assert typed(lists) == typed(writable) == numba.njit(lambda lists: typed(lists))(writable) == LISTS[0][0]
+
+
+def test_only_the_read_only_field_of_records_is_refused():
+    records = ak.Array({"fixed": ud.to(ragged_on("jax:cpu"), "numba"), "free": LISTS})
+    write = numba.njit(zero_first)
+    numba.njit(lambda records: write(records.free))(records)
+    assert records.free[0, 0] == 0
+    with pytest.raises(numba.TypingError, match="readonly"):
+        numba.njit(lambda records: write(records.fixed))(records)
 
 
 @pytest.mark.gpu
@@ -436,9 +461,17 @@ def test_a_kernel_cannot_change_jaxs_lists():
 
     ragged, write = ragged_on("jax:cuda:0"), cuda.jit(zero_first, extensions=[ak.numba.cuda])[1, 1]
     original = ragged.values.native
+    plain = ud.numba_type(ud.Ragged(VALUES.copy(), ragged.offsets))
+    typed = cuda.jit((plain,), extensions=[ak.numba.cuda])(zero_first)[1, 1]
     with ud.borrow(ragged, "awkward") as borrowed:
-        for lists in (ragged, borrowed, borrowed[2:], ud.to(ragged, "numba"), ud.to(ragged, "numba", copy=False)):
-            write(lists)
+        for lists in (ragged, borrowed, ud.to(ragged, "numba", copy=False)):
+            with pytest.raises(Exception, match="readonly"):
+                write(lists)
+            with pytest.raises(ud.ReadOnlyError):
+                typed(lists)
+        with pytest.raises(Exception, match="readonly"):
+            write(borrowed[2:])
+    write(ud.to(ragged, "numba"))  # That is a copy.
     cuda.synchronize()
     assert lists_of(ragged) == LISTS
     with ud.borrow(ragged, "numba", write=True) as lists:

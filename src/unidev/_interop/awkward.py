@@ -61,14 +61,9 @@ def _rows_below(node: Any, rows: Any, nesting: Nesting) -> Any:
     return nesting.add_lists(node.starts.data[rows], node.stops.data[rows], node.content.length)
 
 
-def assemble(values: Any, offsets: Sequence[Any], stream: Stream | None = None, only_read: bool = False) -> Any:
-    """An Awkward array on native buffers. On a GPU they are ready for `stream`, and so is the result.
-
-    `only_read` says that no kernel will write to it.
-    """
-    if not only_read:
-        values = kept_from_kernels(values)
-    node = ak.contents.NumpyArray(values)
+def assemble(values: Any, offsets: Sequence[Any], stream: Stream | None = None) -> Any:
+    """An Awkward array on native buffers. On a GPU they are ready for `stream`, and so is the result."""
+    node = ak.contents.NumpyArray(kept_from_kernels(values))
     for level in reversed(offsets):
         node = ak.contents.ListOffsetArray(ak.index.Index(level), node)
     array = ak.Array(node)

@@ -1,11 +1,8 @@
-"""Keeps Numba kernels from writing to read-only values of an Awkward array.
-
-Awkward's Numba types are never read-only: in a kernel, `numpy.asarray` of a list gives an array that can be written.
-So where Awkward collects the pointers for a kernel, it gets a copy of the values that unidev has lent read-only.
-"""
+"""Keeps Numba kernels from writing to the values of an Awkward array that unidev has lent read-only."""
 
 import importlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from unidev._core import hooks
@@ -15,18 +12,21 @@ from unidev._exchange.handover import report_copy
 from unidev._exchange.lending import is_readonly
 
 _FEATURE = "sharing read-only values with Awkward"
+_VIEWS = "awkward._connect.numba.arrayview"
 # By id: the arrays of which read-only values are views. Awkward's slices are views of them too.
 _lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_is_watching = False
+_is_off = False
 
 
 def kept_from_kernels(values: Any) -> Any:
     """`values`, of NumPy or CuPy, for an Awkward array whose kernels may write only what is writable."""
-    if not is_readonly(*admit(values)):
+    native, device = admit(values)
+    if not is_readonly(native, device):
         return values
-    if not _is_watching:
+    if _is_off:
         hooks.warn_if_disabled(_FEATURE)
-        return _copy_of(values)
+        report_copy(native, device, "a kernel could write to these read-only values of an Awkward array")
+        return snapshot(native, device, native.dtype)
     root = _root_of(values)
     _lent[id(root)] = root
     return values
@@ -38,24 +38,36 @@ def _root_of(native: Any) -> Any:
     return native
 
 
-def _copy_of(values: Any) -> Any:
-    native, device = admit(values)
-    report_copy(native, device, "a kernel could write to these read-only values of an Awkward array")
-    return snapshot(native, device, native.dtype)
+def _which_are_lent(node: Any) -> Iterator[bool]:
+    """For each array of values in a layout, depth first."""
+    if node.is_numpy or node.is_unknown:
+        yield node.is_numpy and id(_root_of(node.data)) in _lent and is_readonly(*admit(node.data))
+        return
+    for content in node.contents if node.is_record or node.is_union else [node.content]:
+        yield from _which_are_lent(content)
 
 
-def _watch_lookups() -> None:
-    global _is_watching
-    lookup = importlib.import_module("awkward._lookup").NumpyLookup
-    original = lookup.tolookup.__func__
+def _give_read_only_types() -> None:
+    from unidev._interop.numba import lists
 
-    def tolookup(cls: type, layout: Any, positions: list[Any]) -> Any:
-        if id(_root_of(layout.data)) in _lent and is_readonly(*admit(layout.data)):
-            layout = layout.copy(data=_copy_of(layout.data))
-        return original(cls, layout, positions)
+    lists.teach_numba()
+    view_class = importlib.import_module(_VIEWS).ArrayView
+    original, to_layout = view_class.fromarray, importlib.import_module("awkward").to_layout
 
-    lookup.tolookup = classmethod(tolookup)
-    _is_watching = True
+    def fromarray(array: Any) -> Any:
+        view = original(array)
+        if _lent and any(readonly := list(_which_are_lent(to_layout(array)))):
+            view.type = lists.marked(view.type, iter(readonly))
+        return view
+
+    view_class.fromarray = staticmethod(fromarray)
 
 
-hooks.guarded(_FEATURE, _watch_lookups)
+def _turn_off() -> None:
+    global _is_off
+    _is_off = True
+    if _lent:
+        hooks.warn_if_disabled(_FEATURE)
+
+
+hooks.after_import(_VIEWS, _FEATURE, _give_read_only_types, _turn_off)

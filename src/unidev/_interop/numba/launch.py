@@ -22,12 +22,13 @@ from unidev._backends.registry import backend_named
 from unidev._core.cuda.streams import Stream, is_capturing, order, resolve_stream
 from unidev._core.errors import ReadOnlyError
 from unidev._exchange.borrow import borrow
+from unidev._exchange.routes import packages_of
 from unidev._interop.numba.device_arrays import LentDeviceArray, ReadOnlyDeviceArray, lent_under
 from unidev._interop.numba.types import array_type, orders_of, ragged_type, teach_target
 from unidev._interop.ragged import Ragged
 
 _OURS = (UniArray, Ragged, LentDeviceArray, ReadOnlyDeviceArray)
-_HOW_TO_WRITE = "to write to a JAX-backed UniArray, launch inside borrow(x, 'numba', write=True)"
+_HOW_TO_WRITE = "to write to a JAX-backed UniArray or Ragged, launch inside borrow(x, 'numba', write=True)"
 
 
 def _holds_ours(args: tuple[Any, ...]) -> bool:
@@ -35,6 +36,8 @@ def _holds_ours(args: tuple[Any, ...]) -> bool:
     for arg in args:
         cls = type(arg)
         if cls in _OURS or (cls is DeviceNDArray and lent_under(arg)) or (isinstance(arg, tuple) and _holds_ours(arg)):
+            return True
+        if cls.__name__ == "Array" and "awkward" in packages_of(arg):
             return True
     return False
 
@@ -75,7 +78,9 @@ class _Arguments:
             changed = honest != tuple(declared)
             return lent, types.BaseTuple.from_types(honest, type(arg)) if changed else declared
         if type(arg) is Ragged:
-            return self._lend_ragged(arg, declared), declared
+            return self._lend_ragged(arg, declared)
+        if "awkward" in packages_of(arg):
+            return _as_declared(arg, declared)
         if type(arg) is UniArray:
             write = getattr(declared, "mutable", False) and not arg.readonly
             on = self._stream_for(arg, arg._device.backend.name)
@@ -89,21 +94,21 @@ class _Arguments:
         _check_fits(arg, declared)
         return arg, declared.copy(readonly=True) if readonly and declared.mutable else declared
 
-    def _lend_ragged(self, ragged: Ragged, declared: Any) -> Any:
-        actual = ragged_type(ragged)
-        if actual != declared:
+    def _lend_ragged(self, ragged: Ragged, declared: Any) -> tuple[Any, Any]:
+        if not _are_alike(ragged_type(ragged), declared):
             raise _mismatch(f"{ragged!r} with offsets of {[str(level.dtype) for level in ragged.offsets]}", declared)
         handler = importlib.import_module("awkward").numba.cuda
         if handler not in self._kernel.extensions:
             self._kernel.extensions = [*self._kernel.extensions, handler]
         on = self._stream_for(ragged.values, "cupy")
-        if _may_write_lists(getattr(self._kernel, "py_func", None), tuple(self._kernel.argument_types), declared):
-            return self._borrow(ragged, "awkward", not ragged.values.readonly, on)
+        function, signature = getattr(self._kernel, "py_func", None), tuple(self._kernel.argument_types)
+        if not ragged.values.readonly and _may_write_lists(function, signature, declared):
+            return _as_declared(self._borrow(ragged, "awkward", True, on), declared)
         target = f"cupy:cuda:{on._ordinal}"
         values, *offsets = (self._borrow(part, target, False, on) for part in (ragged.values, *ragged.offsets))
-        lists = importlib.import_module("unidev._interop.awkward").assemble(values, offsets, on, only_read=True)
+        lists = importlib.import_module("unidev._interop.awkward").assemble(values, offsets, on)
         self._enclose_in(on)  # Its tables of pointers have just been queued there.
-        return lists
+        return _as_declared(lists, declared)
 
     def _stream_for(self, array: UniArray, backend: str) -> Stream:
         """The stream to borrow on. Only the launch stream's handle is known, which a buffer would outlive."""
@@ -125,6 +130,23 @@ class _Arguments:
         launch = resolve_stream(self._stream_handle, stream._ordinal)
         order(launch, stream)
         self._scope.callback(order, stream, launch)
+
+
+def _are_alike(actual: Any, declared: Any) -> bool:
+    """Whether two types of lists differ at most in what is read-only."""
+    from unidev._interop.numba.lists import is_lists, unwritable
+
+    return is_lists(declared) and unwritable(actual) == unwritable(declared)
+
+
+def _as_declared(lists: Any, declared: Any) -> tuple[Any, Any]:
+    """An Awkward array that Awkward takes for `declared`, and the type that says which of its values are read-only."""
+    actual = lists.numba_type
+    if actual is declared or not _are_alike(actual, declared):  # Awkward refuses another type.
+        return lists, declared
+    from unidev._interop.numba.lists import typed_as, unwritable
+
+    return typed_as(lists, declared), declared if declared == unwritable(declared) else actual
 
 
 def _check_fits(array: Any, declared: Any) -> None:
@@ -160,6 +182,8 @@ def _check_only_reads(function: Any, signature: tuple[Any, ...]) -> None:
 def _may_write_lists(function: Any, signature: tuple[Any, ...], lists: Any) -> bool:
     from unidev._interop.numba.lists import unwritable
 
+    if lists == unwritable(lists):
+        return False
     if function is None:  # The kernel came from the disk cache.
         return True
     try:

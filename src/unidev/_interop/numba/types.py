@@ -64,6 +64,7 @@ def ragged_type(ragged: Ragged) -> Any:
     """Awkward's type depends on no data, so an empty array on the host gives it."""
     importlib.import_module("numba.np.arrayobj")  # Awkward uses it for `numpy.asarray` in a kernel, unimported.
     values = np.empty((0, *ragged.values.shape[1:]), ragged.values.dtype)
+    values.flags.writeable = not ragged.values.readonly
     offsets = [np.zeros(1, level.dtype) for level in ragged.offsets]
     return importlib.import_module("unidev._interop.awkward").assemble(values, offsets).numba_type
 
