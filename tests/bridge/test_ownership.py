@@ -1,6 +1,10 @@
 """Whose memory a body's arguments and results are, and what happens when a weight changes under a gradient."""
 
+import collections
+import dataclasses
+import functools
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +15,7 @@ import torch
 import unidev as ud
 from tests.support.arrays import DEVICES, assert_same, make, param, pointer
 from tests.support.bodies import like
+from unidev._bridge import closures
 
 X = np.array([0.5, -1.0, 2.0], np.float32)
 MUTABLE = [one for one in DEVICES if "jax" not in one.id]
@@ -179,6 +184,96 @@ def test_a_weight_that_changes_before_the_backward_pass(forward, target, change)
         assert "has changed since the forward pass" in gradient or "modified by an inplace operation" in gradient
     else:
         assert_same(gradient, X)
+
+
+@dataclasses.dataclass
+class Record:
+    name: str
+    values: list
+
+
+def _in_a_class(weight):
+    class Holder:
+        held = weight
+
+        @property
+        def value(self):
+            return self.held
+
+    holder = Holder()
+    return lambda: holder.value
+
+
+def _in_a_module(weight):
+    module = types.ModuleType("weights")
+    module.held = weight
+    return lambda: module.held
+
+
+def _last_of(items):
+    return lambda: items[-1]
+
+
+def _under(key, table):
+    return lambda: table[key]
+
+
+HIDING_PLACES = {
+    "long list": lambda weight: _last_of([*range(50_000), weight]),
+    "long dict": lambda weight: _under("w", {**{str(at): (at, [at]) for at in range(50_000)}, "w": weight}),
+    "many objects": lambda weight: functools.partial(
+        lambda rows: rows[-1][-1].values[0],
+        [[Record("", [weight if row == at == 199 else at]) for at in range(200)] for row in range(200)],
+    ),
+    "deque": lambda weight: _last_of(collections.deque([weight])),
+    "class": _in_a_class,
+    "module": _in_a_module,
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_weight_is_found_wherever_it_is(place):
+    weight = torch.tensor(X)
+    find = HIDING_PLACES[place](weight)
+    backward = _with_jax(ud.runs_on("torch:cpu", returns=like)(lambda x: x * find()), jax.jit)
+    weight *= 2
+    with pytest.raises(RuntimeError, match="has changed"):
+        backward()
+
+
+@pytest.mark.parametrize(("others", "kind"), [(5000, int), (0, np.float32), (0, lambda number: [number])])
+def test_a_number_in_a_long_dict_or_a_list_or_of_numpys_is_found(others, kind):
+    table = {**dict.fromkeys(map(str, range(others)), 0), "by": kind(2)}
+    backward = _with_jax(ud.runs_on("torch:cpu", returns=like)(lambda x: x * float(np.sum(table["by"]))), jax.jit)
+    table["by"] = kind(3)
+    with pytest.raises(RuntimeError, match="has changed"):
+        backward()
+
+
+def test_plain_data_is_passed_over_and_too_many_arrays_are_refused(monkeypatch):
+    monkeypatch.setattr(closures, "_MOST_OBJECTS", 1000)
+    data = [Record(str(at), [at, {"label": 1.0}]) for at in range(30_000)]
+    gradient = jax.grad(lambda x: ud.runs_on("torch:cpu", returns=like)(lambda x: x * len(data))(x).sum())
+    assert gradient(X).tolist() == [30_000] * 3
+    data[:] = [np.zeros(1) for _ in range(3000)]
+    with pytest.raises(RuntimeError, match=r"more than 1,000 objects .*data"):
+        gradient(X)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["kept", "again"])
+@pytest.mark.parametrize(
+    ("target", "change"),
+    [("torch:cpu", "write"), ("torch:cpu", "assign"), pytest.param("torch:cuda:0", "assign", marks=pytest.mark.gpu)],
+)
+def test_a_change_through_data_where_torch_itself_is_right(target, change, transform):
+    weight = make(X, target)
+    backward = _with_jax(ud.runs_on(target, returns=like)(lambda x: x * (weight + 0)), transform)
+    weight.data.mul_(2) if change == "write" else setattr(weight, "data", weight * 2)
+    if transform is jax.jit:
+        with pytest.raises(RuntimeError, match="has changed"):
+            backward()
+    else:
+        assert_same(backward(), X)
 
 
 class Trainer(torch.nn.Module):

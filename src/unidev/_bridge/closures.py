@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import gc
 import itertools
+import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from unidev._backends.protocol.backend import Backend
 from unidev._backends.protocol.transforms import Memo, transforms_of
@@ -18,11 +22,15 @@ from unidev._exchange.wrapper import Wrapper, inspected_native
 # A fingerprint of each array and number, by the names that lead to it.
 Marks: TypeAlias = dict[tuple[Any, ...], Any]
 
-_NUMBERS = frozenset((bool, int, float, complex))
+_NUMBERS = frozenset((bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")))
 _MOST_STATES = 64
-_MOST_OBJECTS = 20_000
-# A container longer than this is data, not a model.
-_MOST_ITEMS = 2_000
+_MOST_OBJECTS = 200_000
+# Plain data is passed over in a container with more items than the first, or the second once the walk is crowded.
+_MANY_ITEMS, _FEW_ITEMS = 2_000, 16
+_CROWD = 20_000
+_PLAIN_DEPTH = 16
+_MAPPINGS = (dict, MappingProxyType)
+_CONTAINERS = (*_MAPPINGS, list, tuple, deque, set, frozenset)
 
 
 class History:
@@ -41,7 +49,13 @@ class History:
         marks: Marks = {}
         numbers: Marks = {}
         names = {"training"}  # torch's own code is not looked into.
-        for path, item in objects_under(self._roots):
+        tables = []
+        for count, (path, item) in enumerate(objects_under(self._roots)):
+            if count == _MOST_OBJECTS:
+                raise RuntimeError(
+                    f"{self._name} closes over more than {_MOST_OBJECTS:,} objects{_named(path)}, too many to check "
+                    "for changes between the forward and the backward pass; let it close over only what it uses"
+                )
             native = inspected_native(item) if isinstance(item, Wrapper) else item
             if (backend := backend_of_type[type(native)]) is not None:
                 if backend is not omitted and not self._is_scratch(path):
@@ -50,8 +64,13 @@ class History:
                 numbers[path] = item
             elif type(item) is FunctionType:
                 names |= _names_in(item.__code__)
+            elif isinstance(item, _MAPPINGS) and len(item) > _FEW_ITEMS:
+                tables.append((path, item))
         if omitted is None:  # A trainer's other attributes, such as its latest loss, may change.
-            marks |= {at: repr(each) for at, each in numbers.items() if at[-1] in names and not self._is_scratch(at)}
+            for path, table in tables:
+                numbers |= {(*path, key): table[key] for key in table.keys() & names if type(table[key]) in _NUMBERS}
+            named = [at for at in numbers if _last_name(at) in names and not self._is_scratch(at)]
+            marks |= {at: repr(numbers[at]) for at in named}
         return marks
 
     def _is_scratch(self, path: tuple[Any, ...]) -> bool:
@@ -83,13 +102,22 @@ class History:
         before, now = self._states.get(stamp), self._marks(guarded)
         changed = [path for path, mark in (before or {}).items() if now.get(path, mark) != mark]
         if changed or (before is None and (guarded is None or now)):
-            names = [key for path in changed[:1] for key in path[1:] if isinstance(key, str) and key[:1] != "_"]
-            which = f" ({'.'.join(names)})" if names else ""
+            which = _named(changed[0]) if changed else ""
             raise RuntimeError(
                 f"a value that {self._name} closes over{which} has changed "
                 "since the forward pass, so the gradient would be wrong; change it after the backward pass, "
                 "or pass it as an argument"
             )
+
+
+def _last_name(path: tuple[Any, ...]) -> str | None:
+    """An item of a list goes by the list's name."""
+    return next((key for key in reversed(path) if type(key) is str), None)
+
+
+def _named(path: tuple[Any, ...]) -> str:
+    names = [key for key in path[1:] if isinstance(key, str) and key[:1] != "_"]
+    return f" ({'.'.join(names)})" if names else ""
 
 
 def arrays_under(roots: Mapping[Any, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -100,38 +128,94 @@ def arrays_under(roots: Mapping[Any, Any]) -> Iterator[tuple[tuple[Any, ...], An
 
 
 def objects_under(roots: Mapping[Any, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Breadth first, so that the limit cuts off what is farthest away."""
+    """Of the user's modules and classes, it follows only the members that some function on the way names."""
     queue: deque[tuple[tuple[Any, ...], Any]] = deque(((key,), root) for key, root in roots.items())
     seen: dict[int, Any] = {}
-    while queue and len(seen) < _MOST_OBJECTS:
+    names: set[str] = set()
+    # The path to each module and class, and its members that have not been followed.
+    scopes: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+    while queue:
         path, item = queue.popleft()
         if type(item) in _NUMBERS:
             yield path, item
-        if type(item) in _NUMBERS or id(item) in seen:
-            continue
-        seen[id(item)] = item
-        yield path, item
-        if backend_of_type[type(item)] is None and not isinstance(item, Wrapper):
-            queue.extend(
-                ((*path, key), part)
-                for key, part in _parts(item)
-                if type(part) not in ATOMS or (type(part) in _NUMBERS and type(key) is str)
-            )
+        elif type(item) not in ATOMS and id(item) not in seen:
+            seen[id(item)] = item
+            yield path, item
+            if isinstance(item, ModuleType | type):
+                scopes += [(path, dict(vars(each))) for each in _own_scopes(item)]
+            elif backend_of_type[type(item)] is None and not isinstance(item, Wrapper):
+                if type(item) is FunctionType:
+                    names |= _names_in(item.__code__)
+                queue.extend(
+                    ((*path, key), part)
+                    for key, part in _parts(item, seen, len(seen) + len(queue) > _CROWD)
+                    if type(part) not in ATOMS or type(part) in _NUMBERS
+                )
+        if not queue:
+            queue.extend(((*at, key), left.pop(key)) for at, left in scopes for key in sorted(left.keys() & names))
 
 
-def _parts(item: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(item, dict):
-        return list(itertools.islice(item.items(), _MOST_ITEMS))
-    if isinstance(item, list | tuple):
-        return enumerate(item[:_MOST_ITEMS])
+def _own_scopes(item: Any) -> list[Any]:
+    """A module, or a class and its bases, unless a library has defined them."""
+    if isinstance(item, ModuleType):
+        return [] if _is_library(vars(item).get("__name__")) else [item]
+    return [cls for cls in item.__mro__ if not _is_library(cls.__module__)]
+
+
+@functools.lru_cache(1024)
+def _is_library(module: Any) -> bool:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+    package = str(module).partition(".")[0]
+    return package in sys.stdlib_module_names or "-packages" in file or f"{package}.".startswith(_FRAMEWORKS)
+
+
+def _items(container: Collection[Any], seen: Mapping[int, Any], is_crowded: bool) -> Iterator[tuple[Any, Any]]:
+    """With their keys, but for long runs of plain data."""
+    is_mapping = isinstance(container, Mapping)
+    values = list(container.values() if isinstance(container, Mapping) else container)
+    if len(values) <= (_FEW_ITEMS if is_crowded else _MANY_ITEMS):
+        yield from zip(list(container) if is_mapping else itertools.count(), values, strict=False)
+        return
+    keys: Any = None if is_mapping else range(len(values))
+    for start in range(0, len(values), _MANY_ITEMS):
+        run = slice(start, start + _MANY_ITEMS)
+        if not _is_plain(values[run], seen):
+            keys = keys or list(container)
+            yield from zip(keys[run], values[run], strict=False)
+
+
+def _is_plain(level: list[Any], seen: Mapping[int, Any]) -> bool:
+    """Whether these lead to no array and no code, but through what is `seen`. It runs no Python for each object."""
+    for _ in range(_PLAIN_DEPTH):
+        kinds = {kind for kind in set(map(type, level)) - ATOMS if not issubclass(kind, type)}
+        if not kinds:
+            return True
+        inner = list(itertools.compress(level, map(kinds.__contains__, map(type, level))))
+        by_id = dict(zip(map(id, inner), inner, strict=True))
+        for key in by_id.keys() & seen.keys():
+            del by_id[key]
+        if any(map(_may_hold_weights, set(map(type, by_id.values())))):
+            return False
+        level = gc.get_referents(*by_id.values())
+    return False
+
+
+def _may_hold_weights(kind: type) -> bool:
+    is_code = issubclass(kind, ModuleType) or any("__call__" in vars(cls) for cls in kind.__mro__)
+    return is_code or hasattr(kind, "forward") or issubclass(kind, Wrapper) or backend_of_type[kind] is not None
+
+
+def _parts(item: Any, seen: Mapping[int, Any], is_crowded: bool) -> Iterable[tuple[Any, Any]]:
+    if isinstance(item, _CONTAINERS):
+        return _items(item, seen, is_crowded) if item else ()
     if isinstance(item, FunctionType):
         return _named_by(item)
     if isinstance(item, MethodType):
         return ("self", item.__self__), ("_function", item.__func__)
     if isinstance(item, functools.partial):
         return ("_function", item.func), *enumerate(item.args), *item.keywords.items()
-    if isinstance(item, ModuleType | type):
-        return ()
+    if isinstance(item, property | staticmethod | classmethod):
+        return [("_function", item.fget if isinstance(item, property) else item.__func__)]
     if type(item).__module__.startswith(_NO_WEIGHTS):
         return [("_wrapped", getattr(item, "__dict__", {}).get("__wrapped__"))]
     methods = [(name, getattr(type(item), name, None)) for name in ("__call__", "forward")]
@@ -139,16 +223,18 @@ def _parts(item: Any) -> Iterable[tuple[Any, Any]]:
         *getattr(item, "__dict__", {}).items(),
         *((name, getattr(item, name, None)) for name in getattr(type(item), "__slots__", ())),
         *(pair for pair in methods if isinstance(pair[1], FunctionType)),
+        ("_class", None if _is_library(type(item).__module__) else type(item)),
     ]
 
 
 # Packages whose own objects and functions lead far, and to nobody's weights.
 _NO_WEIGHTS = ("unidev.", "numba.", "warp.", "triton.", "jax.", "jaxlib.", "logging", "threading", "_pytest.")
+_FRAMEWORKS = (*_NO_WEIGHTS, "torch.", "numpy.", "cupy.", "scipy.")
 
 
 def _named_by(function: FunctionType) -> Iterator[tuple[Any, Any]]:
     yield "_wrapped", getattr(function, "__wrapped__", None)
-    if function.__globals__.get("__name__", "").startswith((*_NO_WEIGHTS, "torch.", "numpy.", "cupy.", "scipy.")):
+    if function.__globals__.get("__name__", "").startswith(_FRAMEWORKS):
         return
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The cell is empty.

@@ -5,8 +5,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import compress
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
@@ -19,6 +21,7 @@ from unidev._backends.protocol.transforms import (
     Scope,
     Step,
     Transforms,
+    checksum,
     substitute,
 )
 from unidev._backends.torch import autograd, custom_op
@@ -78,6 +81,20 @@ def _is_floating(tensor: Any) -> bool:
 def _state_on_host(tensor: Any) -> object:
     """A kernel takes a number on the host by value."""
     return tensor.data_ptr(), TRANSFORMS.count_writes([tensor]), tensor.item() if tensor.numel() == 1 else None
+
+
+def _behind_autograd(tensor: Any) -> object:
+    """What `data` can change with no new version. Reading a GPU's values would make the host wait."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return None
+    if _is_wrapped(tensor) or tensor.is_nested or tensor.is_quantized:
+        return None
+    if not (tensor.is_cpu and tensor.numel() and tensor.untyped_storage().nbytes()):
+        return tensor.data_ptr()
+    span = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    # `numpy()` would refuse some dtypes, and forbid the tensor to grow.
+    interface = {"data": (tensor.data_ptr(), True), "shape": (span * tensor.itemsize,), "typestr": "|u1", "version": 3}
+    return checksum(np, np.asarray(SimpleNamespace(__array_interface__=interface)))
 
 
 def _no_path(rule: str) -> TypeError:
@@ -161,7 +178,7 @@ class TorchTransforms(Transforms):
         return sum([tensor._version for tensor in arrays if not tensor.is_inference()])
 
     def fingerprint(self, native: Any) -> Any:
-        return Identity(native), None if native.is_inference() else native._version
+        return Identity(native), None if native.is_inference() else native._version, _behind_autograd(native)
 
     def baked_in(self, native: Any) -> Callable[[Any], object] | None:
         if native.layout is not torch.strided or _is_wrapped(native) or custom_op.is_stand_in(native):
