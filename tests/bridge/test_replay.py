@@ -125,8 +125,9 @@ def test_a_weight_that_is_given_other_memory_captures_anew(on_torch, way):
 
 
 @WAYS
-def test_an_update_of_a_number_on_the_host_is_seen(place, way):
-    scales = np.ones(2, np.float32)
+@pytest.mark.parametrize("size", [2, 2**16, 2**20])
+def test_an_update_of_a_number_on_the_host_is_seen(place, way, size):
+    scales = np.ones(size, np.float32)
     function, x = way(place.replayed(lambda x: x * float(scales[1]))), place.jax()
     for scales[1] in range(6):
         for _ in range(2):
@@ -160,6 +161,18 @@ def test_torchs_random_numbers_are_replayed(on_torch):
 def test_random_numbers_from_the_host_are_never_frozen(place, caplog):
     generator = np.random.default_rng(0)
     function, x = place.replayed(lambda x: x + generator.random()), place.jax()
+    assert len({host(function(x)).tobytes() for _ in range(4)}) == 4
+    assert "random numbers" in caplog.text
+
+
+def test_random_numbers_from_a_generator_of_torchs_on_the_host_are_never_frozen(on_torch, caplog):
+    generator = torch.Generator()
+
+    def draw():
+        with torch.utils._python_dispatch._disable_current_modes():  # No graph records the host's work.
+            return torch.rand((), generator=generator).item()
+
+    function, x = on_torch.replayed(lambda x: x + draw()), on_torch.jax()
     assert len({host(function(x)).tobytes() for _ in range(4)}) == 4
     assert "random numbers" in caplog.text
 

@@ -43,7 +43,7 @@ _HOST_GENERATORS: dict[type, Callable[[Any], object]] = {
 class Capture:
     """Records `work` without running it.
 
-    `results` are those of a usual run, and `closed_over` has the arrays that the body is known to lead to.
+    `results` are those of a usual run, and `closed_over` has the objects that the body is known to lead to.
     """
 
     def __init__(
@@ -76,10 +76,11 @@ class Capture:
         # Not `__del__`: in a cycle, the collector would finalize the parts as well, whoever holds them by then.
         weakref.finalize(self, _retire, parts).atexit = False
         _take_turn(parts.stream)  # torch resets there the random state that pending replays read.
-        parts.launch, used = _record(fill_outputs, device, parts.stream, parts.kept)
+        parts.launch, used = _record(fill_outputs, device, parts.stream, parts.kept, closed_over)
         self._is_written = list(map(operator.ne, before, writes()))
         own = set(map(id, fixed))
-        self.outside = list({id(each): each for each in (*closed_over, *used) if id(each) not in own}.values())
+        arrays = [each for each in closed_over if backend_of_type[type(each)] is not None]
+        self.outside = list({id(each): each for each in (*arrays, *used) if id(each) not in own}.values())
         parts.kept.append(self.outside)
         self._watches = [watch for each in self.outside if (watch := _watch(each))]
         spans = [(each, span) for each in self.outside if (span := _span(each, device))]
@@ -166,7 +167,7 @@ def _retire(parts: _Parts) -> None:
 
 
 def _record(
-    work: Callable[[], None], device: BackendDevice, stream: Stream, kept: list[object]
+    work: Callable[[], None], device: BackendDevice, stream: Stream, kept: list[object], closed_over: list[Any]
 ) -> tuple[Callable[[], None], list[Any]]:
     """What launches the graph of `work`, and the arrays that were alive before it and whose memory it uses."""
     leader = graphs_of(device)
@@ -178,6 +179,7 @@ def _record(
     # A body may reach an array by any way, such as a module's attribute or a library's cache.
     kinds = (*(member.backend.array_type for member in members), *readers)
     alive = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    alive += [each for each in closed_over if issubclass(type(each), kinds) and not gc.is_tracked(each)]
 
     def chance() -> list[object]:
         return [read(each) for kind, read in readers.items() for each in alive if issubclass(type(each), kind)]

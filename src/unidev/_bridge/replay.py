@@ -130,7 +130,7 @@ def _run_and_capture(task: Task, specs: Sequence[Spec], device: BackendDevice, c
             if task.is_repeated and effects() != effects_before:
                 raise NotCapturableError("its gradient would draw other random numbers, or write to a weight again")
             _check(call, roots, outputs, device)
-            capture = Capture(task.work, specs, outputs, device, list(after.values()))
+            capture = Capture(task.work, specs, outputs, device, [item for _, item in objects_under(roots)])
         except Exception as error:  # The body has just run well, so it is the capture that fails.
             _give_up(cache, key, call, repr(error.__context__ or error))
             return outputs

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -63,6 +64,9 @@ def _with_no_failing_free(device: BackendDevice) -> Iterator[None]:
 
 class TorchGraphs(Graphs):
     guests = ("cupy",)
+    host_generators = MappingProxyType(
+        {torch.Generator: lambda each: each.device.type == "cpu" and each.get_state().numpy().tobytes()}
+    )
 
     def settings(self) -> Hashable:
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
