@@ -9,7 +9,6 @@ import torch
 import unidev as ud
 from tests.support.arrays import assert_same, param
 from tests.support.simulated import simulation
-from unidev._backends.torch.moves import note_move
 
 MOVES = {
     "data": lambda tensor, other: setattr(tensor, "data", other),
@@ -58,12 +57,6 @@ def test_compiled_code_may_move_a_tensor_and_take_its_wrapper(fullgraph):
     assert torch.compile(lambda u: u + 2, backend="eager", fullgraph=fullgraph)(u).native.tolist() == [2, 2]
 
 
-def _move_simulated(tensor, other):
-    storage = tensor.storage
-    vars(tensor).update(vars(other))
-    note_move(tensor, storage.found, storage)
-
-
 @pytest.mark.parametrize("is_wrapped", [False, True])
 @pytest.mark.parametrize("use", USES)
 def test_a_use_follows_the_writer_of_the_new_memory(use, is_wrapped):
@@ -73,29 +66,18 @@ def test_a_use_follows_the_writer_of_the_new_memory(use, is_wrapped):
         neighbour = u[:]
         with sim.torch.using(sim.driver.new_stream()):
             other = sim.torch.array([2, 2])
-            ud.asarray(other) if is_wrapped else _move_simulated(tensor, other)
+            ud.asarray(other) if is_wrapped else tensor.set_(other)
         if is_wrapped:
-            _move_simulated(tensor, other)
+            tensor.set_(other)
         neighbour += neighbour * 1
         assert USES[use](u).get().tolist() == [2, 2]
-
-
-def test_the_old_memory_outlives_a_read_on_another_stream():
-    with simulation() as sim:
-        tensor, side = sim.torch.array([1, 1]), sim.driver.new_stream()
-        u = ud.asarray(tensor)
-        with sim.torch.using(side):
-            doubled = u + u
-        _move_simulated(tensor, sim.torch.array([2, 2]))
-        sim.torch.array([3, 3])
-        assert doubled.native.get().tolist() == [2, 2]
 
 
 def test_a_tensor_that_has_changed_its_device_is_refused_on_the_simulator():
     with simulation() as sim:
         tensor = sim.torch.array([1, 1])
         u = ud.asarray(tensor)
-        _move_simulated(tensor, sim.torch.array([2, 2], ordinal=1))
+        tensor.set_(sim.torch.array([2, 2], ordinal=1))
         for use in USES.values():
             with pytest.raises(ud.ExchangeError, match="wrap it again"):
                 use(u)

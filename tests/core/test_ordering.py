@@ -308,6 +308,15 @@ def test_each_upload_goes_to_the_gpu_that_is_current_then(sim, target):
 
 
 class TestLifetime:
+    def test_memory_that_a_tensor_has_left_outlives_a_read_on_another_stream(self, sim):
+        tensor = sim.torch.array([1, 1])
+        u = ud.asarray(tensor)
+        with sim.torch.using(sim.driver.new_stream()):
+            doubled = u + u
+        tensor.set_(sim.torch.array([2, 2]))
+        sim.torch.array([3, 3])
+        assert doubled.native.get().tolist() == [2, 2]
+
     def test_memory_is_held_until_the_reader_has_run_and_no_longer(self, sim):
         _, torch_stream = on_side_streams(sim)
         other = ud.asarray(sim.cupy.array(ONES))
