@@ -5,6 +5,7 @@ import ctypes
 import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -75,6 +76,9 @@ def _with_no_failing_free(device: BackendDevice, graph: Any) -> Iterator[Callabl
 
 class TorchGraphs(Graphs):
     guests = ("cupy",)
+    host_generators = MappingProxyType(
+        {torch.Generator: lambda each: each.device.type == "cpu" and each.get_state().numpy().tobytes()}
+    )
 
     def settings(self) -> Hashable:
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
