@@ -1,7 +1,7 @@
 """scikit-learn's own array-API tests, with a unidev device in the place of torch's CPU.
 
 python -m tests.support.sklearn_suite torch:cpu [PYTEST ARGUMENTS]
-python -m tests.support.sklearn_suite native
+python -m tests.support.sklearn_suite native-cpu|native-cuda
 """
 
 import os
@@ -19,14 +19,17 @@ from sklearn.utils import _testing
 import unidev as ud
 
 PACKAGE = Path(sklearn.__file__).parent
-# The cases for torch on the CPU, without those that mix it with another library.
-_TORCH_ON_CPU = re.compile(r"\btorch\b.{1,18}\bcpu\b")
 _HAS_CASES = re.compile(r"yield_namespace_device_dtype_combinations|parametrize_with_checks\(\s*list")
 
 
 class Selection:
+    """The cases for torch on one kind of device, without those that mix it with another library."""
+
+    def __init__(self, kind):
+        self.pattern = re.compile(rf"\btorch\b.{{1,18}}\b{kind}\b")
+
     def pytest_collection_modifyitems(self, items):
-        items[:] = [item for item in items if _TORCH_ON_CPU.search(item.name) and " to " not in item.name]
+        items[:] = [item for item in items if self.pattern.search(item.name) and " to " not in item.name]
 
 
 def stand_in(device):
@@ -41,16 +44,18 @@ def stand_in(device):
 
 
 def main(device, *arguments):
-    if device != "native":
+    is_native = device.startswith("native-")
+    if not is_native:
         stand_in(device)
     if device.startswith("jax"):
         import jax
 
         jax.config.update("jax_enable_x64", True)
     files = [str(path) for path in sorted(PACKAGE.rglob("test_*.py")) if _HAS_CASES.search(path.read_text("utf-8"))]
+    selection = Selection(device.removeprefix("native-") if is_native else "cpu")
     with tempfile.TemporaryDirectory() as folder:
         options = ["-c", os.devnull, "--rootdir", folder, "-p", "no:cacheprovider", "-q", "--tb=line", "--no-header"]
-        return pytest.main([*options, "--disable-warnings", *files, *arguments], [Selection()])
+        return pytest.main([*options, "--disable-warnings", *files, *arguments], [selection])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import jax
 
 from unidev._backends.jax import capsules
 from unidev._backends.jax.imitation import imitating
-from unidev._backends.jax.shares import drop_references, outside_any_mesh
+from unidev._backends.jax.shares import at_once, drop_references
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._backends.protocol.transforms import FlatFunction, Spec
 from unidev._core import runtime
@@ -53,7 +53,7 @@ class ForAnother:
     def at_full_width(self) -> Iterator[None]:
         """These settings are the calling thread's alone."""
         device = self._device.native_device
-        with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(True), jax.default_device(device):
+        with at_once(), jax.enable_x64(True), jax.default_device(device):
             yield
 
     def kernel_for(self, arguments: Sequence[Layout]) -> "Kernel | None":

@@ -16,7 +16,7 @@ from jaxlib import _jax
 from unidev._backends.jax import capsules, deletion, pool
 from unidev._backends.jax.callback import compute_stream_handle
 from unidev._backends.jax.imitation import imitative
-from unidev._backends.jax.shares import Shares, drain, drop_references, outside_any_mesh
+from unidev._backends.jax.shares import Shares, at_once, drain, drop_references
 from unidev._backends.protocol.backend import Backend, BackendDevice
 from unidev._core import dtypes, runtime
 from unidev._core.buffer import Buffer, ExportBuffer
@@ -267,7 +267,7 @@ class JaxBackend(Backend):
             for at, loan in enumerate(loans)
         ]
         if anew:
-            with jax.core.eval_context(), outside_any_mesh():
+            with at_once():
                 for at, array in zip(anew, _redefine([arrays[at] for at in anew]), strict=True):
                     arrays[at] = array
         for layout, loan, array in zip(layouts, loans, arrays, strict=True):
@@ -333,7 +333,7 @@ class JaxBackend(Backend):
         drop_references()
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: BackendDevice) -> Any:
-        with jax.core.eval_context(), outside_any_mesh():
+        with at_once():
             return jnp.zeros(shape, dtype, device=device.native_device)
 
     def copy(self, native: Any, dtype: DType, device: BackendDevice) -> Any:
@@ -405,7 +405,7 @@ def _recommitted(native: Any, committed: bool, takes_over: bool) -> Any:
 def _as_it_is(native: Any, device: Any) -> Iterator[None]:
     """Compute at once, at the array's own width though x64 is off, and on its device though it is uncommitted."""
     wide = jax.enable_x64.value or native.dtype in dtypes.NARROWER
-    with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(wide), jax.default_device(device):
+    with at_once(), jax.enable_x64(wide), jax.default_device(device):
         yield
 
 

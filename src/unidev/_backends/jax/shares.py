@@ -6,6 +6,7 @@ import gc
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -159,9 +160,12 @@ class Shares:
             return 0
 
 
-def outside_any_mesh() -> Any:
-    """Under `jax.set_mesh`, JAX refuses to compute with an array that is on one device."""
-    return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+@contextlib.contextmanager
+def at_once() -> Iterator[None]:
+    """Outside any trace, and any `jax.set_mesh`, under which JAX refuses to compute with an array on one device."""
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    with jax.core.eval_context(), jax.set_mesh(None) if has_mesh else contextlib.nullcontext():
+        yield
 
 
 @functools.cache
@@ -171,6 +175,6 @@ def _fence(device: Any) -> tuple[Any, Any]:
 
 def drain(device: Any) -> None:
     """JAX runs a thread's computations in order on the CPU, so waiting for a new one waits for them all."""
-    with jax.core.eval_context(), outside_any_mesh():
+    with at_once():
         step, zero = _fence(device)
         step(zero).block_until_ready()
