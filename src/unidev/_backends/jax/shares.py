@@ -160,11 +160,15 @@ class Shares:
             return 0
 
 
+def outside_any_mesh() -> Any:
+    """Under `jax.set_mesh`, JAX refuses to compute with an array that is on one device."""
+    return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+
+
 @contextlib.contextmanager
 def at_once() -> Iterator[None]:
-    """Outside any trace, and any `jax.set_mesh`, under which JAX refuses to compute with an array on one device."""
-    has_mesh = not jax.sharding.get_abstract_mesh().empty
-    with jax.core.eval_context(), jax.set_mesh(None) if has_mesh else contextlib.nullcontext():
+    """Compute on one device now, whatever trace or mesh the caller is under."""
+    with jax.core.eval_context(), outside_any_mesh():
         yield
 
 
