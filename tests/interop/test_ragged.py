@@ -455,6 +455,15 @@ def test_only_the_read_only_field_of_records_is_refused():
         numba.njit(lambda records: write(records.fixed))(records)
 
 
+def test_a_single_record_is_as_read_only_as_its_array():
+    record = ak.Array({"fixed": ud.to(ragged_on("jax:cpu"), "numba"), "free": LISTS})[0]
+    fill = numba.njit(lambda values: np.asarray(values).fill(0))
+    numba.njit(lambda record: fill(record.free))(record)
+    with pytest.raises(numba.TypingError, match="readonly"):
+        numba.njit(lambda record: fill(record.fixed))(record)
+    assert record.tolist() == {"fixed": LISTS[0], "free": [0, 0]}
+
+
 @pytest.mark.gpu
 def test_a_kernel_cannot_change_jaxs_lists():
     from tests.support.numba_kernels import cuda

@@ -51,16 +51,25 @@ def _give_read_only_types() -> None:
     from unidev._interop.numba import lists
 
     lists.teach_numba()
-    view_class = importlib.import_module(_VIEWS).ArrayView
-    original, to_layout = view_class.fromarray, importlib.import_module("awkward").to_layout
+    views = importlib.import_module(_VIEWS)
+    of_array, of_record = views.ArrayView.fromarray, views.RecordView.fromrecord
+    to_layout = importlib.import_module("awkward").to_layout
+
+    def mark(view: Any, layout: Any) -> None:
+        if _lent and any(readonly := list(_which_are_lent(layout))):
+            view.type = lists.marked(view.type, iter(readonly))
 
     def fromarray(array: Any) -> Any:
-        view = original(array)
-        if _lent and any(readonly := list(_which_are_lent(to_layout(array)))):
-            view.type = lists.marked(view.type, iter(readonly))
+        view = of_array(array)
+        mark(view, to_layout(array))
         return view
 
-    view_class.fromarray = staticmethod(fromarray)
+    def fromrecord(record: Any) -> Any:
+        view = of_record(record)
+        mark(view.arrayview, to_layout(record).array)
+        return view
+
+    views.ArrayView.fromarray, views.RecordView.fromrecord = staticmethod(fromarray), staticmethod(fromrecord)
 
 
 def _turn_off() -> None:
