@@ -57,6 +57,34 @@ def test_compiled_code_may_move_a_tensor_and_take_its_wrapper(fullgraph):
     assert torch.compile(lambda u: u + 2, backend="eager", fullgraph=fullgraph)(u).native.tolist() == [2, 2]
 
 
+def test_plain_torch_code_still_compiles_whole():
+    def function(x):
+        x.__setattr__("scale", 3)
+        y = x + 1
+        torch.Tensor.set_(y, x * x.scale)
+        return y
+
+    ud.asarray(torch.ones(1))
+    assert torch.compile(function, backend="eager", fullgraph=True)(torch.ones(2)).tolist() == [3, 3]
+
+
+def test_another_base_of_a_subclass_still_sees_assignments():
+    names = []
+
+    class Logged:
+        def __setattr__(self, name, value):
+            names.append(name)
+            super().__setattr__(name, value)
+
+    class Both(torch.Tensor, Logged):
+        pass
+
+    ud.asarray(torch.ones(1))
+    tensor = torch.ones(2).as_subclass(Both)
+    tensor.label, tensor.data = "a", torch.zeros(2)
+    assert names == ["label", "data"]
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True])
 @pytest.mark.parametrize("use", USES)
 def test_a_use_follows_the_writer_of_the_new_memory(use, is_wrapped):

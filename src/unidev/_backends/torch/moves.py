@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from unidev._backends.registry import backend_named
-from unidev._backends.torch.compiler import Uncompiled
+from unidev._backends.torch.compiler import Uncompiled, trace_instead
 from unidev._core import hooks
 from unidev._core.buffer import Buffer
 from unidev._core.loan import Loan
@@ -82,16 +82,18 @@ def _watching(move: Callable[..., Any], count: int) -> Callable[..., Any]:
 def _watch_tensors() -> None:
     """A wrapper that looked for a move itself would pay for that in each operation."""
     cls: Any = torch.Tensor
-    assign = cls.__setattr__
 
     # Not a property in place of `data`, since subclasses know torch's own by its identity.
     def set_attribute(tensor: Any, name: str, value: Any) -> None:
+        assign = super(cls, tensor).__setattr__  # A subclass may have another base with its own.
         if name == "data":
-            _watched.call((tensor,), assign, (tensor, name, value), {})
+            _watched.call((tensor,), assign, (name, value), {})
         else:
-            assign(tensor, name, value)
+            assign(name, value)
 
     cls.__setattr__, cls.set_ = set_attribute, _watching(cls.set_, 1)
+    trace_instead(cls.set_, lambda tensor, *args, **kwargs: tensor.set_(*args, **kwargs))
+    trace_instead(set_attribute, lambda tensor, name, value: setattr(tensor, name, value))
     torch._C._swap_tensor_impl = _watching(torch._C._swap_tensor_impl, 2)
 
     def leave_uncompiled() -> None:
