@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import sys
 import types
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -204,6 +205,25 @@ def _in_a_class(weight):
     return lambda: holder.value
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    held: object
+
+
+@dataclasses.dataclass(slots=True)
+class MoreSlotted(Slotted):
+    other: int = 0
+
+
+class Table(dict):
+    def __init__(self, held):
+        self.held = held
+
+
+def _held_by(holder):
+    return lambda: holder.held
+
+
 def _in_a_module(weight):
     module = types.ModuleType("weights")
     module.held = weight
@@ -226,6 +246,8 @@ HIDING_PLACES = {
         [[Record("", [weight if row == at == 199 else at]) for at in range(200)] for row in range(200)],
     ),
     "deque": lambda weight: _last_of(collections.deque([weight])),
+    "inherited slot": lambda weight: _held_by(MoreSlotted(weight)),
+    "attribute of a dict": lambda weight: _held_by(Table(weight)),
     "class": _in_a_class,
     "module": _in_a_module,
 }
@@ -248,6 +270,14 @@ def test_a_number_in_a_long_dict_or_a_list_or_of_numpys_is_found(others, kind):
     table["by"] = kind(3)
     with pytest.raises(RuntimeError, match="has changed"):
         backward()
+
+
+def test_what_cannot_be_read_is_passed_over():
+    shrunk = torch.empty(2**26)
+    shrunk.untyped_storage().resize_(4)
+    unreadable = [weakref.proxy(Record("", [])), torch._efficientzerotensor(3), shrunk]
+    backward = _with_jax(ud.runs_on("torch:cpu", returns=like)(lambda x: x * len(unreadable)), jax.jit)
+    assert backward().tolist() == [3] * 3
 
 
 def test_plain_data_is_passed_over_and_too_many_arrays_are_refused(monkeypatch):

@@ -6,9 +6,10 @@ import gc
 import itertools
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -136,6 +137,8 @@ def objects_under(roots: Mapping[Any, Any]) -> Iterator[tuple[tuple[Any, ...], A
     scopes: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
     while queue:
         path, item = queue.popleft()
+        if type(item) in weakref.ProxyTypes and not _is_alive(item):
+            item = None
         if type(item) in _NUMBERS:
             yield path, item
         elif type(item) not in ATOMS and id(item) not in seen:
@@ -153,6 +156,13 @@ def objects_under(roots: Mapping[Any, Any]) -> Iterator[tuple[tuple[Any, ...], A
                 )
         if not queue:
             queue.extend(((*at, key), left.pop(key)) for at, left in scopes for key in sorted(left.keys() & names))
+
+
+def _is_alive(proxy: Any) -> bool:
+    try:
+        return hasattr(proxy, "__class__")
+    except ReferenceError:
+        return False
 
 
 def _own_scopes(item: Any) -> list[Any]:
@@ -207,7 +217,9 @@ def _may_hold_weights(kind: type) -> bool:
 
 def _parts(item: Any, seen: Mapping[int, Any], is_crowded: bool) -> Iterable[tuple[Any, Any]]:
     if isinstance(item, _CONTAINERS):
-        return _items(item, seen, is_crowded) if item else ()
+        items = _items(item, seen, is_crowded) if item else ()
+        is_standard = type(item).__module__ in ("builtins", "collections")
+        return items if is_standard else itertools.chain(items, _members(item))
     if isinstance(item, FunctionType):
         return _named_by(item)
     if isinstance(item, MethodType):
@@ -218,13 +230,23 @@ def _parts(item: Any, seen: Mapping[int, Any], is_crowded: bool) -> Iterable[tup
         return [("_function", item.fget if isinstance(item, property) else item.__func__)]
     if type(item).__module__.startswith(_NO_WEIGHTS):
         return [("_wrapped", getattr(item, "__dict__", {}).get("__wrapped__"))]
+    return _members(item)
+
+
+def _members(item: Any) -> list[tuple[Any, Any]]:
     methods = [(name, getattr(type(item), name, None)) for name in ("__call__", "forward")]
     return [
         *getattr(item, "__dict__", {}).items(),
-        *((name, getattr(item, name, None)) for name in getattr(type(item), "__slots__", ())),
+        *((name, getattr(item, name, None)) for name in _slots_of(type(item))),
         *(pair for pair in methods if isinstance(pair[1], FunctionType)),
         ("_class", None if _is_library(type(item).__module__) else type(item)),
     ]
+
+
+def _slots_of(kind: type) -> list[str]:
+    """With those of its bases, and under their mangled names."""
+    members = [vars(cls) for cls in kind.__mro__ if "__slots__" in vars(cls)]
+    return [name for each in members for name, member in each.items() if type(member) is MemberDescriptorType]
 
 
 # Packages whose own objects and functions lead far, and to nobody's weights.

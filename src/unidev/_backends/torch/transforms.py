@@ -89,9 +89,11 @@ def _behind_autograd(tensor: Any) -> object:
         return None
     if _is_wrapped(tensor) or tensor.is_nested or tensor.is_quantized:
         return None
-    if not (tensor.is_cpu and tensor.numel() and tensor.untyped_storage().nbytes()):
+    if not (tensor.is_cpu and tensor.numel() and tensor.data_ptr()):
         return tensor.data_ptr()
     span = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():  # It was resized.
+        return tensor.data_ptr()
     # `numpy()` would refuse some dtypes, and forbid the tensor to grow.
     interface = {"data": (tensor.data_ptr(), True), "shape": (span * tensor.itemsize,), "typestr": "|u1", "version": 3}
     return checksum(np, np.asarray(SimpleNamespace(__array_interface__=interface)))
