@@ -280,6 +280,22 @@ def test_what_cannot_be_read_is_passed_over():
     assert backward().tolist() == [3] * 3
 
 
+def test_a_long_attribute_is_followed_only_if_the_body_names_it(monkeypatch):
+    class Trainer:
+        def __init__(self):
+            self.dataset, self.weights = [np.zeros(1) for _ in range(30_000)], list(torch.ones(3000, 1).clone())
+
+        def body(self, x):
+            return x * self.weights[-1]
+
+    monkeypatch.setattr(closures, "_MOST_OBJECTS", 10_000)
+    trainer = Trainer()
+    backward = _with_jax(ud.runs_on("torch:cpu", returns=like)(trainer.body), jax.jit)
+    trainer.weights[-1] = torch.zeros(1)
+    with pytest.raises(RuntimeError, match="has changed"):
+        backward()
+
+
 def test_plain_data_is_passed_over_and_too_many_arrays_are_refused(monkeypatch):
     monkeypatch.setattr(closures, "_MOST_OBJECTS", 1000)
     data = [Record(str(at), [at, {"label": 1.0}]) for at in range(30_000)]

@@ -274,7 +274,8 @@ def test_memory_is_flat_over_ten_thousand_calls(races, target):
         return pools + x.device.memory_stats()["bytes_in_use"], len(gc.get_objects())
 
     (bytes_before, objects_before), (bytes_after, objects_after) = usage_after(100), usage_after(10_000)
-    assert bytes_after - bytes_before <= 4 * ONES.nbytes
+    # The pools keep a block for each step that has been in flight, and JAX queues 32.
+    assert bytes_after - bytes_before <= 64 * ONES.nbytes
     assert objects_after - objects_before < 1000
 
 

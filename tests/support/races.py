@@ -71,10 +71,6 @@ def outcomes(attempt, tries=3):
     gc.collect()
     for _ in range(1 + tries):
         drain()
-        result = attempt()
-        if result == (False, True):  # Right values, but the kernel had ended: a loaded host can be that late.
-            drain()
-            result = attempt()
-        results.append(result)
+        results.append(attempt())
     drain()
     return results[1:]

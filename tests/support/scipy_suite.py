@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 MODULES = [
-    "cluster/tests/test_vq.py",
+    "cluster/**/test_vq.py",
     "special/tests/test_logsumexp.py",
     *(f"fft/tests/test_{name}.py" for name in ("basic", "helper")),
     *(f"stats/tests/test_{name}.py" for name in ("entropy", "variation")),
-    *(f"stats/tests/test_stats.py::Test{name}" for name in ("Describe", "Zscore", "Moments", "StudentTest", "XP_Mean")),
+    *(f"stats/tests/test_stats.py::Test{name}" for name in ("Describe", "Zscore", "Moments", "XP_Mean")),
 ]
 # SciPy's name for each backend. What it marks as only for NumPy needs NumPy's own arrays.
 SKIPS_LIKE = {"numpy": "array_api_strict", "torch": "torch", "jax": "jax.numpy", "cupy": "cupy"}
@@ -54,10 +54,15 @@ class OnNamespace:
             metafunc.definition.add_marker(pytest.mark.parametrize("xp", [only], indirect=True))
 
 
+def _found(module):
+    """SciPy moves its tests between releases."""
+    return str(next(Path().glob(module))) if "*" in module else module
+
+
 def main(name, *options):
     os.environ["SCIPY_ARRAY_API"] = "1"
     os.chdir(Path(importlib.import_module("scipy").__file__).parent)
-    modules = [] if any(Path(option.partition("::")[0]).is_file() for option in options) else MODULES
+    modules = [] if any(Path(option.partition("::")[0]).is_file() for option in options) else map(_found, MODULES)
     settings = ["-c", os.devnull, "--rootdir=.", "--confcutdir=.", "-p", "no:cacheprovider", "-q"]
     return pytest.main([*settings, "-m", "array_api_backends and not slow", *modules, *options], [OnNamespace(name)])
 

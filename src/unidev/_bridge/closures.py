@@ -129,11 +129,11 @@ def arrays_under(roots: Mapping[Any, Any]) -> Iterator[tuple[tuple[Any, ...], An
 
 
 def objects_under(roots: Mapping[Any, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Of the user's modules and classes, it follows only the members that some function on the way names."""
+    """Of the user's modules, classes and long attributes, it follows only what some function on the way names."""
     queue: deque[tuple[tuple[Any, ...], Any]] = deque(((key,), root) for key, root in roots.items())
     seen: dict[int, Any] = {}
     names: set[str] = set()
-    # The path to each module and class, and its members that have not been followed.
+    # The path to each of those, and its members that have not been followed.
     scopes: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
     while queue:
         path, item = queue.popleft()
@@ -149,13 +149,26 @@ def objects_under(roots: Mapping[Any, Any]) -> Iterator[tuple[tuple[Any, ...], A
             elif backend_of_type[type(item)] is None and not isinstance(item, Wrapper):
                 if type(item) is FunctionType:
                     names |= _names_in(item.__code__)
+                if long := _long_attributes(item):
+                    scopes.append((path, long))
                 queue.extend(
                     ((*path, key), part)
                     for key, part in _parts(item, seen, len(seen) + len(queue) > _CROWD)
-                    if type(part) not in ATOMS or type(part) in _NUMBERS
+                    if (type(part) not in ATOMS or type(part) in _NUMBERS) and not (long and long.get(key) is part)
                 )
         if not queue:
             queue.extend(((*at, key), left.pop(key)) for at, left in scopes for key in sorted(left.keys() & names))
+
+
+def _long_attributes(item: Any) -> dict[str, Any]:
+    """Those of an object of the user's that may be a dataset. torch's own code names a module's tables."""
+    if type(item) is FunctionType or _is_library(type(item).__module__):
+        return {}
+    return {
+        name: part
+        for name, part in getattr(item, "__dict__", {}).items()
+        if type(part) in _CONTAINERS and len(part) > _MANY_ITEMS and name not in ("_modules", "_parameters", "_buffers")
+    }
 
 
 def _is_alive(proxy: Any) -> bool:

@@ -204,7 +204,13 @@ class TorchTransforms(Transforms):
         outputs, pull_back = (_by_functorch if is_inner else _by_autograd)(
             lambda variables: function(substitute(inputs, wanted, variables)), list(compress(inputs, wanted)), is_body
         )
-        return outputs, lambda cotangents: conjugates(pull_back(conjugates(cotangents)))
+
+        def on_this_thread(cotangents: Sequence[Any]) -> list[Any]:
+            # Autograd's own thread has no CUDA context before its first kernel, and warns if cuBLAS comes first.
+            with torch.autograd.set_multithreading_enabled(False):
+                return conjugates(pull_back(conjugates(cotangents)))
+
+        return outputs, on_this_thread
 
     def push_forward(
         self, function: FlatFunction, inputs: Sequence[Any], tangents: Sequence[Any], is_body: bool
