@@ -111,6 +111,8 @@ CUPY_WRITES = {
     "positional": lambda cupy, a, x: cupy.negative(a, x),
     "second output": lambda cupy, a, x: cupy.modf(-a, a.copy(), x),
     "keyword": lambda cupy, a, x: cupy.negative(a, out=x),
+    "beside starred arguments": lambda cupy, a, x: cupy.negative(*[a], out=x),
+    "forwarded": lambda cupy, a, x: (lambda *args, **options: cupy.negative(*args, **options))(a, out=x),
     "through a function": lambda cupy, a, x: cupy.clip(-a, -99, 0, out=x),
     "kernel": lambda cupy, a, x: cupy.ElementwiseKernel("T a", "T b", "b = -a")(a, x),
     "copyto": lambda cupy, a, x: cupy.copyto(x, -a, where=a > 0),
@@ -142,9 +144,23 @@ def test_a_call_with_out_is_recognised_on_this_python():
 
     from unidev._interop.cupy_outputs import is_passing_out
 
+    others, outputs = {"dtype": 3}, {"out": 2}
+
+    def forward(*args, **options):
+        return callee(*args, **options)
+
     def callee(*args, **kwargs):
         return is_passing_out(sys._getframe(1))
 
     assert callee(1, out=2, dtype=3)
     assert not callee("out", dtype=3)
     assert dict(out=callee(1)) == {"out": False}  # noqa: C408
+    assert callee(*[1], out=2)
+    assert callee(1, order=3, out=2, **others)
+    assert callee(1, **{"out": 2})
+    assert callee(1, **{"dtype": 3, "out": 2})
+    assert callee(1, **others, **outputs)
+    assert forward(1, out=2)
+    assert not forward(1, out=None)
+    assert not callee(outputs["out"], order=3, **others)
+    assert dict(out=callee(1, **others)) == {"out": False}  # noqa: C408
