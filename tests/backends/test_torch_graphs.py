@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 import weakref
 from types import SimpleNamespace
 
@@ -75,6 +76,24 @@ def test_in_cudas_pool_a_graph_that_leaves_no_tensor_is_not_kept(cuda):
     cuda.backend, cuda.random_state = "cudaMallocAsync", torch.empty(1)
     capture(lambda: torch.ones(2))
     assert not runtime.current.leaked
+
+
+def test_a_capture_passes_over_the_stand_ins_that_torch_compile_leaves_alive(cuda):
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    from unidev._bridge.capture import _span
+
+    cuda.backend, cuda.random_state = "cudaMallocAsync", torch.empty(1)
+    with FakeTensorMode():
+        stand_in = torch.ones(2)
+    torch.set_warn_always(True)  # It would warn once in a process.
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            capture(lambda: None)
+            assert _span(stand_in, backend_named("torch").device("cpu", 0)) is None
+    finally:
+        torch.set_warn_always(False)
+    assert not [each for each in caught if "FakeTensor" in str(each.message)]
 
 
 @pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])

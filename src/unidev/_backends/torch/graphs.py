@@ -41,7 +41,8 @@ def _memory_holders() -> dict[int, Any]:
     for each in gc.get_objects():
         if issubclass(type(each), (torch.Tensor, torch.autograd.graph.GradientEdge)):
             try:
-                found[each.untyped_storage().data_ptr()] = each
+                if (storage := each.untyped_storage()).device.type != "meta":  # A compiler's stand-in would warn.
+                    found[storage.data_ptr()] = each
             except Exception:
                 found[id(each)] = each
     return found

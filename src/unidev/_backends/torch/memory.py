@@ -219,11 +219,9 @@ class TorchBackend(Backend):
     def layout(self, native: Any, device: BackendDevice) -> Layout:
         """Hot path."""
         try:
-            ptr = native.data_ptr()
+            ptr = native.data_ptr() if type(native) in _REAL_TENSORS else _address_in_subclass(native)
         except RuntimeError:
             ptr = 0
-        if type(native) not in _REAL_TENSORS:
-            ptr = _address_in_subclass(native, ptr)
         if not ptr and native.numel():
             raise ExchangeError(
                 "this tensor has no memory of its own: it is freed, or stands for other values inside a torch.func "
@@ -358,12 +356,13 @@ def _check_device(device: Any) -> None:
         raise UnsupportedTypeError(f"unidev does not support torch's device {device}; pass x.cpu()")
 
 
-def _address_in_subclass(tensor: Any, ptr: int) -> int:
-    """One that only wraps other tensors counts its offset from address 0."""
+def _address_in_subclass(tensor: Any) -> int:
+    """One that only wraps other tensors counts its offset from address 0. A compiler's stand-in warns if asked."""
     if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
         raise ExchangeError(
             "this is a DTensor, whose values lie on several ranks; pass x.full_tensor() or x.to_local()"
         )
+    ptr = 0 if tensor.untyped_storage().device.type == "meta" else tensor.data_ptr()
     return ptr if ptr and ptr != tensor.storage_offset() * tensor.element_size() else 0
 
 
