@@ -5,11 +5,13 @@ or `native-jax.numpy`. A device skips what SciPy skips for its framework. On a G
 Test files, named from SciPy's own folder, take the place of `MODULES`.
 """
 
+import functools
 import importlib
 import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 MODULES = [
@@ -21,6 +23,18 @@ MODULES = [
 ]
 # SciPy's name for each backend. What it marks as only for NumPy needs NumPy's own arrays.
 SKIPS_LIKE = {"numpy": "array_api_strict", "torch": "torch", "jax": "jax.numpy", "cupy": "cupy"}
+
+
+def download_for_assertions():
+    """SciPy gives its results to `numpy.testing`, unless they are CuPy's or torch's own. A GPU array refuses that."""
+    import unidev as ud
+
+    def downloading(assertion, *arguments, **options):
+        __tracebackhide__ = True
+        return assertion(*(ud.to(x, "numpy") if isinstance(x, ud.UniArray) else x for x in arguments), **options)
+
+    for name in ("allclose", "array_almost_equal_nulp", "array_equal", "array_less"):
+        setattr(np.testing, f"assert_{name}", functools.partial(downloading, getattr(np.testing, f"assert_{name}")))
 
 
 class OnNamespace:
@@ -36,6 +50,7 @@ class OnNamespace:
             self.xp = importlib.import_module(self.name.removeprefix("native-"))
             return
         self.xp = ud.namespace(self.name)
+        download_for_assertions()
         # SciPy's fixture adds a list to this, where the standard has had a tuple since 2025.12.
         info = type(self.xp.__array_namespace_info__())
         info.devices = lambda self, as_tuple=info.devices: list(as_tuple(self))
