@@ -1,6 +1,7 @@
 """torch's and CuPy's functions that write to an argument although their names do not say so."""
 
 import contextlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -157,10 +158,12 @@ def test_a_call_with_out_is_recognised_on_this_python():
     assert dict(out=callee(1)) == {"out": False}  # noqa: C408
     assert callee(*[1], out=2)
     assert callee(1, order=3, out=2, **others)
-    assert callee(1, **{"out": 2})
-    assert callee(1, **{"dtype": 3, "out": 2})
     assert callee(1, **others, **outputs)
     assert forward(1, out=2)
     assert not forward(1, out=None)
+    assert not callee(dict(**outputs), dict(*[], out=2, order=3), **others)
+    assert not callee(1, **SimpleNamespace(outputs=others).outputs)
+    assert not callee(1, **(others or outputs))
+    assert not callee(1, names={"out": 2, "in": 3}, **others)
     assert not callee(outputs["out"], order=3, **others)
     assert dict(out=callee(1, **others)) == {"out": False}  # noqa: C408

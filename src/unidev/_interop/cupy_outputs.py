@@ -6,13 +6,14 @@ Python frame of its own, so only the call that is under way tells a write from a
 
 import dis
 import functools
-from collections.abc import Mapping
 from itertools import pairwise
 from types import CodeType, FrameType
 
 from unidev._array import export
 from unidev._array.native_operators import prepare_native_write
 from unidev._exchange.wrapper import Wrapper
+
+_LOADS_A_VARIABLE = frozenset(("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"))
 
 
 @functools.lru_cache(maxsize=256)
@@ -28,17 +29,16 @@ def _keywords_of(code: CodeType, offset: int) -> tuple[bool, list[str]]:
         return _names_out(code, call), []
     if steps and (call.opname == "CALL_KW" or steps[-1].opname == "KW_NAMES"):
         return _names_out(code, steps[-1]), []
-    if call.opname != "CALL_FUNCTION_EX":
+    if call.opname != "CALL_FUNCTION_EX" or not call.arg or call.positions is None or call.positions.col_offset is None:
         return False, []
-    own = [step for step in steps if _start(step) >= _start(call)]
-    spelled = any(
-        _names_out(code, step)
-        # A keyword has its call's position. The others are keys of a dict display.
-        and (_start(step) == _start(call) or before.opname == "BUILD_MAP" or after.opname == "BUILD_CONST_KEY_MAP")
-        for before, step, after in zip(own, own[1:], own[2:], strict=False)
-    )
-    merged = [step.argval for step, after in pairwise(own) if after.opname == "DICT_MERGE"]
-    return spelled, [name for name in merged if type(name) is str]
+    # A call's own keywords and merges have its position in the source. Those of a call among its arguments do not.
+    spelled = any(_names_out(code, step) for step in steps if step.positions == call.positions)
+    return spelled, [
+        load.argval
+        for load, merge in pairwise(steps)
+        if merge.opname == "DICT_MERGE" and merge.positions == call.positions
+        if load.opname in _LOADS_A_VARIABLE and not merge.is_jump_target
+    ]
 
 
 def _names_out(code: CodeType, step: dis.Instruction) -> bool:
@@ -46,14 +46,11 @@ def _names_out(code: CodeType, step: dis.Instruction) -> bool:
     return "out" in (constant if type(constant) is tuple else (constant,))
 
 
-def _start(step: dis.Instruction) -> tuple[int, ...]:
-    return () if step.positions is None else (step.positions.lineno or 0, step.positions.col_offset or 0)
-
-
 def is_passing_out(frame: FrameType) -> bool:
     spelled, variables = _keywords_of(frame.f_code, frame.f_lasti)
+    # Before Python 3.13, `f_locals` keeps the frame's values until it returns, so it is read only for such a call.
     unpacked = (frame.f_locals.get(name, frame.f_globals.get(name)) for name in variables)
-    return spelled or any(isinstance(options, Mapping) and options.get("out") is not None for options in unpacked)
+    return spelled or any(isinstance(options, dict) and options.get("out") is not None for options in unpacked)
 
 
 def _check(array: Wrapper, asker: FrameType) -> None:
