@@ -268,4 +268,5 @@ def test_the_first_tensor_of_a_process_comes_with_no_warning():
         for form in ("coo", "csr", "csc"):
             ud.to(scipy.sparse.eye_array(2, format=form), "torch")
     """
-    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], check=True)
+    child = subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr

@@ -13,7 +13,6 @@ import torch
 
 from unidev._backends.protocol.graphs import Graph, Graphs
 from unidev._backends.protocol.transforms import Transforms
-from unidev._backends.torch.graphs import TorchGraphs
 from unidev._bridge import capture, replay
 from unidev._core import runtime
 from unidev._core.cuda import graphs
@@ -73,7 +72,11 @@ def _record(work):
 
 
 class _Tapes(_StandIn):
-    host_generators = TorchGraphs.host_generators
+    @property
+    def host_generators(self):
+        from unidev._backends.torch.graphs import TorchGraphs  # `simulated` needs no torch.
+
+        return TorchGraphs.host_generators
 
     def settings(self):
         return torch.is_grad_enabled()

@@ -11,7 +11,6 @@ from tests.support.simulated.driver import GPUS
 from tests.support.simulated.memory import Allocation
 from unidev._backends.protocol.backend import Backend, BackendDevice
 from unidev._backends.protocol.indexing import Indexing
-from unidev._backends.torch.moves import note_move
 from unidev._core import dlpack
 from unidev._core import dtypes as _dtypes
 from unidev._core.buffer import Buffer
@@ -241,6 +240,8 @@ class CuPyArray(MutableArray):
 
 class TorchArray(MutableArray):
     def set_(self, other):
+        from unidev._backends.torch.moves import note_move  # The rest of the simulation needs no torch.
+
         storage = self.storage
         vars(self).update(vars(other))
         if storage.found is not None:
