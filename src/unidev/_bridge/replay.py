@@ -14,6 +14,7 @@ from unidev._bridge import templates
 from unidev._bridge.call import Call, spec_of
 from unidev._bridge.capture import Capture, Work, lock
 from unidev._bridge.closures import arrays_under, objects_under
+from unidev._bridge.operation import Operation
 from unidev._core.cuda.graphs import NotCapturableError
 from unidev._core.cuda.streams import Stream, is_capturing
 from unidev._exchange.wrapper import Wrapper
@@ -129,8 +130,9 @@ def _run_and_capture(task: Task, specs: Sequence[Spec], device: BackendDevice, c
                 raise NotCapturableError("it assigns new arrays to what it closes over")
             if task.is_repeated and effects() != effects_before:
                 raise NotCapturableError("its gradient would draw other random numbers, or write to a weight again")
-            _check(call, roots, outputs, device)
-            capture = Capture(task.work, specs, outputs, device, [item for _, item in objects_under(roots)])
+            closed_over = [item for _, item in objects_under(roots)]
+            _check(call, closed_over, outputs, device)
+            capture = Capture(task.work, specs, outputs, device, closed_over)
         except Exception as error:  # The body has just run well, so it is the capture that fails.
             _give_up(cache, key, call, repr(error.__context__ or error))
             return outputs
@@ -148,8 +150,8 @@ def _effects(call: Call, graphs: Graphs, device: BackendDevice, closed_over: Seq
     return graphs.draws(device), call.transforms.counts_writes and call.transforms.count_writes(closed_over)
 
 
-def _check(call: Call, roots: dict[Any, Any], outputs: Sequence[Any], device: BackendDevice) -> None:
-    if any(isinstance(item, Wrapper) for _, item in objects_under(roots)):
+def _check(call: Call, closed_over: Sequence[Any], outputs: Sequence[Any], device: BackendDevice) -> None:
+    if any(isinstance(item, Wrapper) for item in closed_over):
         raise NotCapturableError(
             "it closes over a UniArray, whose writes a replay cannot follow; pass that as an argument"
         )
@@ -161,10 +163,18 @@ def _check(call: Call, roots: dict[Any, Any], outputs: Sequence[Any], device: Ba
         raise NotCapturableError(f"{device.backend.name} takes the gradient of a weight that it closes over")
 
 
-def find(call: Call, role: Hashable, specs: Sequence[Spec], device: BackendDevice) -> Capture | None:
+def find(
+    operation: Operation, role: Hashable, inputs: Sequence[Spec], results: list[Spec], device: BackendDevice
+) -> tuple[Capture | None, list[int]]:
+    """A capture whose outputs are the `results` as they are, and the addresses of the constants."""
+    call, constants, backend = operation.call, operation.constants_at[device], device.backend
+    specs = [*inputs, *(spec_of(each, backend) for each in constants)]
     with lock, call.isolation():
         known = _cache_of(call).known.get(_signature(call, role, specs, device))
-    return None if known is None else known.capture
+    capture = None if known is None else known.capture
+    layouts = [backend.layout(each, device) for each in constants]
+    fits = capture and capture.output_specs == results and all(each.is_row_major() for each in layouts)
+    return capture if fits else None, [each.ptr for each in layouts]
 
 
 class Shortcut:

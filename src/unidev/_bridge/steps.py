@@ -22,8 +22,6 @@ from unidev._backends.protocol.transforms import (
 )
 from unidev._bridge import replay
 from unidev._bridge.batching import map_over
-from unidev._bridge.call import spec_of
-from unidev._bridge.capture import Capture
 from unidev._bridge.operation import Frame, Operation
 from unidev._core.cuda.streams import Stream
 
@@ -77,16 +75,12 @@ class Step:
         device = operation.call.target.device_near(origin)
         if not operation.call.function.replay or device.ordinal != origin.ordinal:
             return usual
-        return replay.Shortcut(usual, functools.partial(self._capture_at, device), len(self.input_specs), stream)
-
-    def _capture_at(self, device: BackendDevice, memo: Memo | None) -> tuple[Capture | None, list[int]]:
-        """A capture whose outputs are the results as they are, and the addresses of the constants."""
-        constants, backend = self.operation.constants_at[device], device.backend
-        specs = [*self.input_specs, *(spec_of(each, backend) for each in constants)]
-        capture = replay.find(self.operation.call, self._role_with(memo), specs, device)
-        layouts = [backend.layout(each, device) for each in constants]
-        fits = capture and capture.output_specs == self.result_specs() and all(each.is_row_major() for each in layouts)
-        return capture if fits else None, [each.ptr for each in layouts]
+        return replay.Shortcut(
+            usual,
+            lambda memo: replay.find(operation, self._role_with(memo), self.input_specs, self.result_specs(), device),
+            len(self.input_specs),
+            stream,
+        )
 
     def _role_with(self, memo: Memo | None) -> tuple[Any, ...]:
         """A forward pass is captured anew with its derivative, so that both see the same Python values."""

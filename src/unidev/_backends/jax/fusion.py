@@ -38,10 +38,8 @@ class ForAnother:
 
     def __init__(self, function: FlatFunction, model: BackendDevice, device: BackendDevice) -> None:
         def traced(arrays: Sequence[Any]) -> list[Any]:
-            with imitating(model):
-                results: list[Any] = jax.lax.optimization_barrier(
-                    function(arrays)
-                )  # `jit` would hand an argument back.
+            with imitating(model):  # Without the barrier, `jit` would hand an argument back.
+                results: list[Any] = jax.lax.optimization_barrier(function(arrays))
             return results
 
         self._device = device
@@ -89,9 +87,8 @@ class Kernel(NamedTuple):
             results = self.executable(*views)
             for at, layout in enumerate(out):
                 # The export raises if XLA had no memory to work in.
-                if (
-                    ptr := data_of(capsules.export(results[at], compute._handle))
-                ) != layout.ptr:  # XLA may decline a donation.
+                ptr = data_of(capsules.export(results[at], compute._handle))
+                if ptr != layout.ptr:  # XLA may decline a donation.
                     runtime.current.driver.copy(layout.ptr, ptr, layout.nbytes, compute._handle, compute._ordinal)
         finally:
             order(stream, compute)

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import compress
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,9 @@ from unidev._backends.torch.autograd import conjugates
 from unidev._backends.torch.memory import BACKEND
 from unidev._backends.torch.streams import current_torch_stream, torch_stream
 from unidev._core import runtime
+from unidev._core.carrier import host_view
 from unidev._core.cuda.streams import Stream
+from unidev._core.layout import Layout
 
 
 class _OnStream:
@@ -95,8 +96,8 @@ def _behind_autograd(tensor: Any) -> object:
     if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():  # It was resized.
         return tensor.data_ptr()
     # `numpy()` would refuse some dtypes, and forbid the tensor to grow.
-    interface = {"data": (tensor.data_ptr(), True), "shape": (span * tensor.itemsize,), "typestr": "|u1", "version": 3}
-    return checksum(np, np.asarray(SimpleNamespace(__array_interface__=interface)))
+    block = Layout(tensor.data_ptr(), (span * tensor.itemsize,), (1,), np.dtype(np.uint8), None, readonly=True)
+    return checksum(np, host_view(block, tensor))
 
 
 def _no_path(rule: str) -> TypeError:

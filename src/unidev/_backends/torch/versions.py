@@ -61,8 +61,7 @@ def counting_writes(tensor: Any, buffer: Buffer) -> tuple[Any, Any]:
     counter = None if listener is None else listener()
     try:
         if counter is None:
-            counter = tensor.detach()
-            _set_data(counter, _NO_MEMORY)
+            counter = counter_of(tensor)
             buffer.listen(_Version, _Version(counter))
             return tensor, counter
         view = counter.detach()
