@@ -46,7 +46,6 @@ class Buffer:
     # How many loans are open on each stream, as of the last `_settle`.
     _lent: dict[Stream, int] = _NOTHING
     _lent_writable: dict[Stream, int] = _NOTHING
-    listeners: dict[Hashable, WriteListener] = _NOTHING
     _prune_at = 8
     write_borrows = 0
     # Whether an array has left the memory. Its wrapper may still have this buffer, so no read may skip it.
@@ -65,6 +64,7 @@ class Buffer:
         self.writers: tuple[Stream, ...] = () if home is None else (home,)
         # The loans that have begun (+1) and ended (-1) since the last `_settle`: the stream, whether writable, which.
         self._changes: list[tuple[Stream, bool, int]] = []
+        self.listeners: dict[Hashable, WriteListener] = {}
 
     def _is_only_for(self, stream: Stream | None) -> bool:
         """Whether no other stream has a part in the memory. Hot path."""
@@ -246,13 +246,10 @@ class Buffer:
 
     def listen(self, key: Hashable, listener: WriteListener) -> None:
         """Loans that need the same thing done share a `key`, so that a write tells one listener for all. Hot path."""
-        with _lock:
-            if self.listeners is _NOTHING:
-                self.listeners = {}
-            elif len(self.listeners) > self._prune_at:
-                self.listeners = {key: each for key, each in self.listeners.copy().items() if each() is not None}
-                self._prune_at = 2 * len(self.listeners) + 8
-            self.listeners[key] = listener
+        if len(self.listeners) > self._prune_at:
+            self._forget(lambda each: each() is None)
+            self._prune_at = 2 * len(self.listeners) + 8
+        self.listeners[key] = listener
 
     def notify_listeners(self) -> None:
         """Tell other frameworks that the memory is about to change."""
@@ -262,8 +259,14 @@ class Buffer:
             told = sorted(self.listeners.copy().values(), key=lambda listener: listener.goes_last)
             ended = {id(listener) for listener in told if not listener.before_write()}
             if ended:
-                with _lock:
-                    self.listeners = {key: each for key, each in self.listeners.copy().items() if id(each) not in ended}
+                self._forget(lambda each: id(each) in ended)
+
+    def _forget(self, has_ended: Callable[[WriteListener], bool]) -> None:
+        listeners = self.listeners
+        for key, each in listeners.copy().items():
+            # There is no call between the last look and the removal, so no other thread's new listener is lost.
+            if has_ended(each) and key in listeners and listeners[key] is each:
+                del listeners[key]
 
 
 class ExportBuffer(Buffer):
@@ -276,6 +279,7 @@ class ExportBuffer(Buffer):
         self.home = home
         self.writers = (stream,)
         self._changes = []
+        self.listeners = {}
 
     def lend(
         self, stream: Stream, writable: bool, seen: Stream | None, entry: Stream | None = None, order: Order = order

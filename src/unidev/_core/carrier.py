@@ -1,4 +1,4 @@
-"""NumPy arrays over given addresses, which is how pure Python makes a view or a capsule of any memory."""
+"""NumPy arrays over given addresses, which is how pure Python makes a view of any memory."""
 
 from typing import Any
 
@@ -18,11 +18,9 @@ _TYPE_STRINGS: LazyTable[DType, str] = LazyTable(
 class Carrier:
     """The base of an array that `carry` made. It keeps `keeper` alive."""
 
-    __slots__ = ("__array_interface__", "keeper", "tensor")
+    __slots__ = ("__array_interface__", "keeper")
     __array_interface__: dict[str, Any]
     keeper: object
-    # For a capsule: its DLPack tensor, and a weak reference that dies when that is freed.
-    tensor: tuple[Any, Any]
 
 
 def carry(layout: Layout, keeper: object, readonly: bool = False) -> np.ndarray[Any, Any]:

@@ -1,6 +1,6 @@
 """Reading and making DLPack capsules.
 
-NumPy builds each capsule, and its device and dtype are set afterwards. That gives it a deleter written in C: one
+NumPy builds each capsule, and its tensor is overwritten afterwards. That gives it a deleter written in C: one
 written in Python would turn pending exceptions into `SystemError` and crash at exit.
 """
 
@@ -8,6 +8,7 @@ import atexit
 import ctypes
 import functools
 import gc
+import struct
 import threading
 import time
 import weakref
@@ -18,7 +19,6 @@ import numpy as np
 
 from unidev._core import dtypes
 from unidev._core.addresses import first_field
-from unidev._core.carrier import Carrier, carry
 from unidev._core.errors import ExchangeError, UnsupportedTypeError
 from unidev._core.layout import ADDRESSES, MAX_DIMENSIONS, Layout, invalid, row_major_strides, validated
 
@@ -49,6 +49,9 @@ class _Versioned(ctypes.Structure):
 
 
 _legacy_at = _Legacy.from_address
+# The bytes of a tensor that follow its address.
+_FORM = slice(_Legacy.device_type.offset, _Legacy.context.offset)
+_MOST_FORMS = 4096
 # A tensor that is followed by its shape, for each number of axes.
 _WITH_SHAPE: dtypes.LazyTable[int, Any] = dtypes.LazyTable(
     lambda ndim: type("_WithShape", (_Legacy,), {"_fields_": [("lengths", ctypes.c_int64 * ndim)]})
@@ -115,25 +118,32 @@ def ordinal_of(device_type: int, device_id: int) -> int | None:
 # Making capsules
 
 
+class _Exporter(np.ndarray[Any, Any]):
+    """The array of which NumPy makes a capsule. It lasts until the capsule's tensor is freed."""
+
+    __slots__ = ("keeper", "numbers", "tensor")
+
+
+_ONE_BYTE = np.zeros((), np.uint8)
+_write_tensor = struct.Struct(f"N{_FORM.stop - _FORM.start}s").pack_into
+
+
 def make_capsule(layout: Layout, keeper: object, versioned: bool = False, copied: bool = False) -> Any:
     """A capsule that keeps `keeper` alive. One from before DLPack 1.0 cannot say read-only. Hot path."""
-    array: Any = carry(layout, keeper)
-    code = _CODES[layout.dtype]
-    tensor: Any
+    exporter: Any = _ONE_BYTE.view(_Exporter)
+    exporter.keeper = keeper
+    form, exporter.numbers = _form_of(layout.shape, layout.strides, layout.dtype, layout.ordinal)
+    ptr = 0 if 0 in layout.shape else layout.ptr
     if versioned:
-        capsule = array.__dlpack__(max_version=VERSION)
-        tensor = _Versioned.from_address(_capsule_pointer(capsule, _VERSIONED))
+        capsule = exporter.__dlpack__(max_version=VERSION)
+        tensor = exporter.tensor = _Versioned.from_address(_capsule_pointer(capsule, _VERSIONED))
+        _write_tensor(tensor, _Versioned.data.offset, ptr, form)
         tensor.flags = layout.readonly * _READ_ONLY | copied * _COPIED
-        tensor.minor = max(tensor.minor, code >= _FIRST_FLOAT8)
+        tensor.minor = max(tensor.minor, tensor.code >= _FIRST_FLOAT8)
     else:
-        capsule = array.__dlpack__()
-        tensor = _legacy_at(_tensor_in(capsule))
-    tensor.code = code
-    if layout.ordinal is not None:
-        tensor.device_type, tensor.device_id = CUDA, layout.ordinal
-    if 0 in layout.shape:
-        tensor.data = 0
-    array.base.tensor = tensor, weakref.ref(array)
+        capsule = exporter.__dlpack__()
+        exporter.tensor = _legacy_at(_tensor_in(capsule))
+        _write_tensor(exporter.tensor, 0, ptr, form)
     return capsule
 
 
@@ -142,20 +152,25 @@ def make_unowned_capsule(layout: Layout) -> Any:
 
     It must be consumed. XLA would abort on one with no deleter at all.
     """
-    shape, dtype = layout.shape, layout.dtype
-    form = _WITH_SHAPE[len(shape)]
-    block = _raw_allocate(ctypes.sizeof(form))
-    start = layout.ptr, *device_of(layout.ordinal), len(shape), _CODES[dtype], dtype.itemsize * 8, 1
-    form.from_address(block).__init__(*start, block + form.lengths.offset, 0, 0, 0, _RAW_FREE, shape)
+    shape = layout.shape
+    kind = _WITH_SHAPE[len(shape)]
+    tensor = kind.from_address(block := _raw_allocate(ctypes.sizeof(kind)))
+    _write_tensor(tensor, 0, layout.ptr, _form_of(shape, layout.strides, layout.dtype, layout.ordinal)[0])
+    tensor.shape, tensor.strides, tensor.lengths = block + kind.lengths.offset, 0, shape
+    tensor.context, tensor.deleter = 0, _RAW_FREE
     return _new_capsule(block, _LEGACY, 0)
 
 
-def _code_of(dtype: dtypes.DType) -> int:
+@functools.lru_cache(_MOST_FORMS)
+def _form_of(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: dtypes.DType, ordinal: int | None
+) -> tuple[bytes, object]:
+    """All of a tensor but its address, and the lengths and strides to which that points."""
     _disarm_at_exit()
-    return _TYPES[dtype.name][0]
-
-
-_CODES = dtypes.LazyTable(_code_of)
+    ndim = len(shape)
+    numbers = (ctypes.c_int64 * (2 * ndim))(*shape, *(stride // dtype.itemsize for stride in strides))
+    pointers = (ctypes.addressof(numbers), ctypes.addressof(numbers) + 8 * ndim) if ndim else (0, 0)
+    return bytes(_Legacy(0, *device_of(ordinal), ndim, *_TYPES[dtype.name], 1, *pointers))[_FORM], numbers
 
 
 @functools.cache
@@ -166,9 +181,11 @@ def _disarm_at_exit() -> None:
 def _disarm_deleters() -> None:
     """A consumer's own thread that calls a deleter while the interpreter shuts down would abort the process."""
     does_nothing = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
-    made = [each.tensor for each in gc.get_objects() if type(each) is Carrier and hasattr(each, "tensor")]
-    for tensor, array in made:
-        if array() is not None:
+    exporters: Any = [each for each in gc.get_objects() if type(each) is _Exporter and hasattr(each, "tensor")]
+    made = [(each.tensor, weakref.ref(each)) for each in exporters]
+    del exporters  # An exporter that is still alive now has its tensor.
+    for tensor, exporter in made:
+        if exporter() is not None:
             tensor.deleter = does_nothing
     if made:
         time.sleep(0.01)  # A deleter that has begun waits for the interpreter's lock.

@@ -75,7 +75,7 @@ def plan(
             if copy is None:
                 return _move(source.ordinal, target.ordinal, source.dtype)
         elif not (source.ptr % source.dtype.itemsize or source.ptr % target.alignment):
-            if target.immutable or (guard and source.readonly):
+            if memory.write_borrows or (copy is None and (target.immutable or (guard and source.readonly))):
                 hazard = _hazard(source, origin, memory, target, copy, guard)
                 if hazard is None or 0 in source.shape:
                     return SHARE
