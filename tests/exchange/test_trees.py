@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Mapping, MutableMapping
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -432,6 +433,30 @@ class TestUnderTorchsTransforms:
             return ud.to(ud.to(Frozen(x + 1), "jax"), "torch").x * 2
 
         assert_same(torch.compile(through_jax, backend="eager")(torch.tensor(VALUES)), VALUES * 2 + 2)
+
+    @pytest.mark.parametrize("use", ["to", "explain", "borrow", "from_dlpack"])
+    def test_what_runs_outside_the_graph_is_not_compiled_piece_by_piece(self, use, monkeypatch):
+        from torch._dynamo import convert_frame
+
+        def doubled(x):
+            with ud.borrow(x, "numpy", write=True) as view:
+                view *= 2
+            return x
+
+        twice = ud.asarray(jnp.asarray(VALUES * 2))
+        function = {
+            "to": lambda x: ud.to(ud.to({"x": x + x}, "jax"), "torch")["x"] + 0,
+            "explain": lambda x: x * 2 if ud.explain(x, "jax").action == "copy" else x,
+            "borrow": lambda x: doubled(x + 0),
+            "from_dlpack": lambda x: torch.from_dlpack(twice) + 0 * x,
+        }[use]
+        compiled, compile_frame = [], convert_frame._compile
+        monkeypatch.setattr(
+            convert_frame, "_compile", lambda code, *a, **k: compiled.append(code) or compile_frame(code, *a, **k)
+        )
+        assert_same(torch.compile(function, backend="eager")(torch.tensor(VALUES)), VALUES * 2)
+        assert function.__code__ in compiled
+        assert not [code for code in compiled if Path(ud.__file__).parent in Path(code.co_filename).parents]
 
     def test_a_gradient_is_kept_or_refused(self):
         x = torch.tensor(VALUES)

@@ -8,6 +8,7 @@ Arguments go in as a "recipe" of plain values beside a list of tensors, and resu
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -17,19 +18,19 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from unidev._array import conversion, indexing, inplace, native_operators, operands, operators, views
+from unidev._array import conversion, export, indexing, inplace, native_operators, operands, operators, views
 from unidev._array.array import UniArray, namespace_of
 from unidev._array.numpy_methods import NumPyMethods
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._backends.registry import resolve_device
-from unidev._backends.torch.compiler import Uncompiled, follow_all_operators, trace_instead
+from unidev._backends.torch.compiler import Uncompiled, follow_all_operators, leave_uncompiled, trace_instead
 from unidev._backends.torch.indexing import owner_of
 from unidev._backends.torch.memory import BACKEND, FROM_TORCH, TO_TORCH
 from unidev._bridge.agnostic import call_agnostic
-from unidev._core.device import Device
+from unidev._core.device import BACKEND_NAMES, Device
 from unidev._core.dtypes import NAMES, as_dtype, named
 from unidev._core.errors import ReadOnlyError
-from unidev._exchange.to import memory_of, moved, to
+from unidev._exchange.to import explain, memory_of, moved, to
 from unidev._exchange.wrapper import UNTRACKED, new_wrapper, public_native
 from unidev._functions import EXTENSIONS, FUNCTIONS
 from unidev._functions import namespace as _namespace
@@ -41,6 +42,15 @@ _objects = SimpleNamespace()
 _latest = threading.local()
 
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), torch.dtype, torch.device)
+# The modules through which calls reach real memory and other frameworks.
+_ON_MEMORY = (
+    "unidev._core.",
+    "unidev._exchange.",
+    "unidev._backends.protocol.backend",
+    *(f"unidev._backends.{name}.memory" for name in BACKEND_NAMES),
+    *(f"unidev._array.{name}" for name in ("conversion", "dispatch", "export")),
+    *(f"unidev._interop.{name}" for name in ("prefetch", "processes.")),
+)
 
 
 # Traced by the compiler
@@ -254,6 +264,7 @@ def install() -> None:
     stand_ins: dict[Any, Any] = {function: _stand_in(function) for function in opaque}
     methods = [getattr(member, "fget", member) for name, member in vars(NumPyMethods).items() if name[0] != "_"]
     stand_ins |= {method: _stand_in(method) for method in methods}
+    stand_ins |= {each: torch.compiler.disable(functools.partial(each)) for each in (explain, export.to_capsule)}
     stand_ins |= {
         to: _to,
         call_agnostic: _call_agnostic,
@@ -267,6 +278,9 @@ def install() -> None:
     for original, stand_in in stand_ins.items():
         trace_instead(original, stand_in)
     operators.watch(trace_instead)
+    for name, module in sys.modules.copy().items():
+        if name.startswith(_ON_MEMORY):
+            leave_uncompiled(module)
     # A table that grew later would invalidate what has been compiled.
     for name in NAMES.intersection(vars(torch)):
         FROM_TORCH[getattr(torch, name)]

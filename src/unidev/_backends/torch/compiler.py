@@ -1,8 +1,9 @@
 """Steers `torch.compile`'s tracer, Dynamo, through its private parts. Importing this does not import torch."""
 
+import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from unidev._core.hooks import after_import
@@ -34,6 +35,21 @@ def trace_instead(original: Any, stand_in: Callable[..., Any]) -> None:
     setattr(_bodies, label, stand_in)
     names = tuple(label if name == "label" else name for name in _forwarder.__code__.co_names)
     original._torchdynamo_inline = FunctionType(_forwarder.__code__.replace(co_names=names), globals())
+
+
+def leave_uncompiled(module: ModuleType) -> None:
+    """After a graph break, the tracer compiles each function that is called. Not this module's, nor their callees."""
+    from torch._C._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    members = [*vars(module).values()]
+    members += [method for member in members if isinstance(member, type) for method in vars(member).values()]
+    functions = [inspect.unwrap(member) for member in members if inspect.isroutine(member)]
+    codes = [each.__code__ for each in functions if getattr(each, "__globals__", None) is vars(module)]
+    while codes:
+        code = codes.pop()
+        codes += [inner for inner in code.co_consts if type(inner) is CodeType]
+        set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def follow_all_operators(cls: type) -> None:

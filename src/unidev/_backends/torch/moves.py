@@ -96,11 +96,11 @@ def _watch_tensors() -> None:
     trace_instead(set_attribute, lambda tensor, name, value: setattr(tensor, name, value))
     torch._C._swap_tensor_impl = _watching(torch._C._swap_tensor_impl, 2)
 
-    def leave_uncompiled() -> None:
+    def skip_frames() -> None:
         for function in (set_attribute, cls.set_):
             sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
 
-    hooks.after_import("torch._dynamo", _MOVES, leave_uncompiled)
+    hooks.after_import("torch._dynamo", _MOVES, skip_frames)
 
 
 def install() -> None:
