@@ -127,6 +127,39 @@ def test_a_64_bit_numpy_scalar_never_wraps_around_without_x64(device, function, 
         function(wrapped(np.array([3, 2**30], dtype), device), scalar).synchronize()
 
 
+@pytest.mark.parametrize("device", JAX_DEVICES)
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize(
+    ("function", "scalar"),
+    [
+        (lambda x, n: x * n, np.float64(1e10)),
+        (lambda x, n: n * x, np.complex128(8)),
+        (lambda x, n: x / n, np.float64(1e-10)),
+        (lambda x, n: x + n, np.float64(3e38)),
+        (lambda x, n: x**n, np.float64(2)),
+        (np.dot, np.float64(1e10)),
+        (ud.agnostic(lambda x, n: x * np.float64(1e10), jit=True), None),
+    ],
+)
+def test_a_64_bit_numpy_scalar_never_makes_a_finite_result_infinite_without_x64(device, dtype, function, scalar):
+    small = np.array([3, 5], dtype)
+    result = function(wrapped(small, device), scalar)
+    ud.testing.assert_close(
+        result, np.asarray(function(small, scalar), "complex64" if result.dtype.kind == "c" else dtype)
+    )
+    with pytest.raises(OverflowError, match="x64"):
+        function(wrapped(np.array([3, 1e38], dtype), device), scalar).synchronize()
+
+
+@pytest.mark.parametrize("device", JAX_DEVICES)
+def test_what_is_infinite_in_64_bits_too_is_no_overflow(device):
+    x = wrapped(np.float32([np.inf, np.nan, 1]), device)
+    assert_same((x * np.float64(2)).native, np.float32([np.inf, np.nan, 2]))
+    assert_same((x / np.float64(0)).native, np.float32([np.inf, np.nan, np.inf]))
+    assert_same(jax.grad(lambda x: (ud.asarray(x) * np.float64(2)).native.sum())(jnp.ones(2)), np.float32([2, 2]))
+    x.synchronize()
+
+
 def test_numpy_scalars_go_with_floats_and_tracers_without_x64():
     x = ud.asarray(jnp.arange(3))
     assert_same(jax.jit(lambda x: x * np.int64(2))(x).native, np.int32([0, 2, 4]))

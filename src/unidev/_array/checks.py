@@ -26,6 +26,11 @@ class _Check:
             raise error(f"{message} (in an earlier operation on {device.public}, which the host did not wait for)")
 
 
+def can_check(array: Wrapper) -> bool:
+    """False under a trace that is not unidev's own."""
+    return indexing_of[array._device.backend].has_values(array._native) or traced.get() is not None
+
+
 def raise_if(flag: Wrapper, error: type[Exception], message: str) -> None:
     """Raises if a 0-dimensional array is true. Flags with one `message` are folded together, so it must not vary.
 

@@ -1,13 +1,14 @@
 """The template that makes operators and elementwise functions. Their results must be new memory."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from unidev._array import dispatch, sequences
+from unidev._array import checks, dispatch, sequences
 from unidev._array.operands import as_operand
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._core.cuda.streams import HOST
-from unidev._core.dtypes import SIGNED, UNSIGNED, LazyTable
+from unidev._core.dtypes import LazyTable
 from unidev._exchange.shortage import retried
 from unidev._exchange.wrapper import UNTRACKED, new_wrapper, wrap_result
 
@@ -91,20 +92,23 @@ def watch(watcher: _Watcher) -> None:
 
 
 def _exact(name: str, x1: Any, x2: Any) -> Any:
-    """A 64-bit integer promotes the result to its dtype. On a device that lacks it, each value must fit 32 bits."""
+    """A 64-bit operand promotes the result to 64 bits. On a device that lacks those, each value must fit 32."""
     result = dispatch.call(name, (x1, x2))
     device = result._device
-    if not device.abilities().narrower or result.dtype.kind not in "iu" or result.dtype.itemsize == 8:
+    narrower = device.abilities().narrower
+    if result.dtype not in narrower.values() or not checks.can_check(result):
         return result
-    if not any(hasattr(x, "dtype") and as_operand(x).dtype in (SIGNED[3], UNSIGNED[3]) for x in (x1, x2)):
-        return result
-    with device.ops["with_64_bits"]():
-        wide = dispatch.run(lambda device, *natives: device.ops[name](*natives), (x1, x2), at=device)
-        return sequences.narrowed(wide, result.dtype)
+    dtypes = [as_operand(x).dtype for x in (x1, x2) if hasattr(x, "dtype")]
+    if any(dtype in narrower and (dtype.kind in "iu") == (result.dtype.kind in "iu") for dtype in dtypes):
+        with device.ops["with_64_bits"]():
+            overflowed = functools.partial(device.ops["overflowed"], device.ops[name])
+            flag = dispatch.run(lambda device, *natives: overflowed(*natives), (result, x1, x2), at=device)
+        sequences.require_no_loss(flag, result.dtype)
+    return result
 
 
 # Their results may be larger than either operand.
-_GROWING = frozenset(("add", "subtract", "multiply", "floor_divide", "pow", "bitwise_left_shift"))
+_GROWING = frozenset(("add", "subtract", "multiply", "divide", "floor_divide", "pow", "bitwise_left_shift"))
 
 _UNARY: LazyTable[str, _Function] = LazyTable(
     lambda name: elementwise(name, lambda x: dispatch.call(name, (x,)), unary=True)

@@ -17,6 +17,7 @@ from unidev._backends.jax.promotion import (
     comparing,
     compiled_for_arrays,
     default_dtype,
+    overflowed,
     promote_types,
     promoted,
     promoting,
@@ -205,6 +206,7 @@ OVERRIDES: dict[str, _Function] = {
     **{name: _counting(_compiled_search(at_first_nan(jnp, name))) for name in ("argmax", "argmin")},
     "default_dtype": default_dtype,
     "promote_types": promote_types,
+    "overflowed": overflowed,
     "with_64_bits": lambda: jax.enable_x64(True),
     "sign": jax.jit(lambda x: jnp.where(x == 0, 0, jnp.sign(x)), inline=True),  # JAX keeps the sign of a zero.
     "clip": clip_with(_BINARY["maximum"], _BINARY["minimum"]),

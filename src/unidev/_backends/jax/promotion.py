@@ -87,3 +87,10 @@ def compiled_for_arrays(function: _Function) -> _Function:
     # A cast ends weak typing, by which a 0-dimensional one would pass for a Python number here.
     compiled: _Function = jax.jit(lambda x1, x2: function(x1.astype(x1.dtype), x2.astype(x2.dtype)), inline=True)
     return compiled
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def overflowed(function: _Function, result: Any, x1: Any, x2: Any) -> Any:
+    """Whether `function` gives in 64 bits what the 32 of `result` cannot hold. One kernel, so it takes no memory."""
+    wide = function(x1, x2)
+    return jnp.any(wide != result if kind_rank(result.dtype) == 1 else jnp.isfinite(wide) & ~jnp.isfinite(result))

@@ -245,7 +245,7 @@ def inner(a: Any, b: Any, /) -> UniArray:
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     x, y = arrays(a, b)
     if not (x.ndim and y.ndim):
-        return deliver((a if isinstance(a, np.integer) else x) * (b if isinstance(b, np.integer) else y), out)
+        return deliver((a if isinstance(a, np.number) else x) * (b if isinstance(b, np.number) else y), out)
     return deliver(xp.tensordot(x, y, axes=((x.ndim - 1,), (max(y.ndim - 2, 0),))), out)
 
 
