@@ -66,6 +66,7 @@ def rows():
     if has_gpu():
         yield from shares("torch:cuda", "jax:cuda", 1 / 3)
         yield from shares("jax:cuda", "torch:cuda", 1 / 1.25)
+        yield from shares("cupy:cuda", "jax:cuda", None)
         yield from behind_a_busy_stream()
         yield from filling()
     yield from growth()

@@ -402,6 +402,23 @@ class TestBehindABusyStream:
         assert races.outcomes(attempt, tries=2) == [(True, True)] * 2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("ends", ["cupy jax", "cupy torch", "jax cupy", "torch jax", "jax torch"])
+def test_batched_copies_of_every_size_and_layout(ends):
+    source, target = ends.split()
+    rng, kinds = np.random.default_rng(0), ["int8", "float16", "float32", "complex64", "bool", "int16"]
+    sizes = [0, 1, 2**18, 2**18 + 1, 2**20 + 1, 8193, *range(2, 300)]
+    values = [rng.integers(0, 99, size).astype(kinds[at % len(kinds)]) for at, size in enumerate(sizes)]
+    tree = [make(each, f"{source}:cuda:0") for each in values]
+    square = make(VALUES.reshape(4, 8), f"{source}:cuda:0")
+    tree += [square.T, square[:, 1], square[1, 3:], square[2, 2]]
+    expected = [read(leaf) for leaf in tree]
+    copies = ud.to(tree, target, copy=True, dtype={"int16": "float32"})
+    assert not {pointer(leaf) for leaf in tree[1:]} & {pointer(copy) for copy in copies[1:]}
+    for copy, value in zip(copies, expected, strict=True):
+        assert_same(copy, value.astype("float32") if value.dtype == "int16" else value)
+
+
 class TestUnderTorchsTransforms:
     def test_it_stays_in_the_graph_within_torch(self):
         def cast(tree):

@@ -1,14 +1,14 @@
 """CuPy's memory."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import cupy
 from cupy import ndarray
 from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
 
-from unidev._backends.cupy import arenas, blocks
+from unidev._backends.cupy import arenas, blocks, copies
 from unidev._backends.cupy.arenas import ALLOCATED
 from unidev._backends.protocol.backend import Backend, BackendDevice
 from unidev._backends.protocol.usage import Usage
@@ -153,6 +153,13 @@ class CuPyBackend(Backend):
         if dtype == native.dtype:
             return self._on(device, native.copy)()
         return self._on(device, native.astype)(dtype, order="C")
+
+    def copy_many(self, natives: Sequence[Any], dtypes: Sequence[DType], device: BackendDevice) -> list[Any]:
+        small = [at for at, native in enumerate(natives) if copies.can_join(native, dtypes[at])]
+        if len(small) < 2:
+            return super().copy_many(natives, dtypes, device)
+        made = dict(zip(small, self._on(device, copies.copy_together)([natives[at] for at in small]), strict=True))
+        return [made[at] if at in made else self.copy(native, dtypes[at], device) for at, native in enumerate(natives)]
 
     def free_cached_memory(self, ordinal: int) -> None:
         if ordinal < self._gpus:
