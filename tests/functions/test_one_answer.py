@@ -114,7 +114,15 @@ def test_a_numpy_scalar_promotes_by_its_dtype(device):
         (lambda x, n: x << n, "int32", np.int64(3)),
         (lambda x, n: x * -2 // n, "int32", np.int64(-1)),
         (np.multiply, "int32", np.int64(8)),
-        (np.dot, "int32", np.int64(8)),
+        *((call, "int32", np.int64(8)) for call in (np.dot, np.inner, np.outer, np.multiply.outer, np.kron)),
+        (lambda x, n: np.tensordot(x, n, 0), "int32", np.int64(8)),
+        (lambda x, n: np.einsum("i,->i", x, n), "int32", np.int64(8)),
+        (lambda x, n: np.vdot(x[1:], n), "int32", np.int64(8)),
+        (lambda x, n: np.add(x, x, dtype=n), "int32", np.int64),
+        (lambda x, n: np.multiply(x, 8, dtype=n), "uint32", "uint64"),
+        (lambda x, n: np.square(x, dtype=n), "int32", int),
+        (lambda x, n: np.matmul(x, x, dtype=n), "int32", np.int64),
+        (lambda x, n: np.einsum("i,i", x, x, dtype=n), "int32", np.int64),
         (ud.agnostic(lambda x, n: x * np.int64(8), jit=True), "int32", None),
     ],
 )
@@ -137,7 +145,8 @@ def test_a_64_bit_numpy_scalar_never_wraps_around_without_x64(device, function, 
         (lambda x, n: x / n, np.float64(1e-10)),
         (lambda x, n: x + n, np.float64(3e38)),
         (lambda x, n: x**n, np.float64(2)),
-        (np.dot, np.float64(1e10)),
+        *((call, np.float64(1e10)) for call in (np.dot, np.inner, np.outer)),
+        (lambda x, n: np.multiply(x, 10, dtype=n), np.complex128),
         (ud.agnostic(lambda x, n: x * np.float64(1e10), jit=True), None),
     ],
 )
@@ -157,6 +166,8 @@ def test_what_is_infinite_in_64_bits_too_is_no_overflow(device):
     assert_same((x * np.float64(2)).native, np.float32([np.inf, np.nan, 2]))
     assert_same((x / np.float64(0)).native, np.float32([np.inf, np.nan, np.inf]))
     assert_same(jax.grad(lambda x: (ud.asarray(x) * np.float64(2)).native.sum())(jnp.ones(2)), np.float32([2, 2]))
+    with jax.numpy_dtype_promotion("strict"):
+        assert_same((x + np.float64(2)).native, np.float32([np.inf, np.nan, 3]))
     x.synchronize()
 
 

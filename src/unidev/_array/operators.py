@@ -4,11 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from unidev._array import checks, dispatch, sequences
+import numpy as np
+
+from unidev._array import checks, dispatch
 from unidev._array.operands import as_operand
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._core.cuda.streams import HOST
 from unidev._core.dtypes import LazyTable
+from unidev._core.errors import NarrowingError
+from unidev._core.plan import x64_remedy
 from unidev._exchange.shortage import retried
 from unidev._exchange.wrapper import UNTRACKED, new_wrapper, wrap_result
 
@@ -96,19 +100,27 @@ def _exact(name: str, x1: Any, x2: Any) -> Any:
     result = dispatch.call(name, (x1, x2))
     device = result._device
     narrower = device.abilities().narrower
-    if result.dtype not in narrower.values() or not checks.can_check(result):
+    if result.dtype not in narrower.values() or not checks.can_check(result) or _scales_down(name, x1, x2):
         return result
     dtypes = [as_operand(x).dtype for x in (x1, x2) if hasattr(x, "dtype")]
     if any(dtype in narrower and (dtype.kind in "iu") == (result.dtype.kind in "iu") for dtype in dtypes):
         with device.ops["with_64_bits"]():
             overflowed = functools.partial(device.ops["overflowed"], device.ops[name])
             flag = dispatch.run(lambda device, *natives: overflowed(*natives), (result, x1, x2), at=device)
-        sequences.require_no_loss(flag, result.dtype)
+        message = f"JAX has x64 off, and a result does not fit {result.dtype}; {x64_remedy(None)}"
+        checks.raise_if(flag, NarrowingError, message)
     return result
 
 
+def _scales_down(name: str, x1: Any, x2: Any) -> bool:
+    """As `x / np.sqrt(d)` does, which is too common to pay for a check."""
+    if name == "multiply":
+        return any(type(x) is np.float64 and abs(x) <= 1 for x in (x1, x2))
+    return name == "divide" and type(x2) is np.float64 and bool(abs(x2) >= 1)
+
+
 # Their results may be larger than either operand.
-_GROWING = frozenset(("add", "subtract", "multiply", "divide", "floor_divide", "pow", "bitwise_left_shift"))
+_GROWING = frozenset("add subtract multiply divide floor_divide pow hypot bitwise_left_shift".split())
 
 _UNARY: LazyTable[str, _Function] = LazyTable(
     lambda name: elementwise(name, lambda x: dispatch.call(name, (x,)), unary=True)

@@ -130,13 +130,9 @@ def narrowed(wide: W, dtype: DType) -> W:
 
     with np.errstate(over="ignore"):
         result = cast(wide, dtype)
-    require_no_loss(dispatch.run(is_lost, (wide, result)), dtype)
-    return result
-
-
-def require_no_loss(is_lost: Wrapper, dtype: DType) -> None:
     message = f"JAX has x64 off, and a value does not fit {dtype}; {x64_remedy(dtype)}"
-    checks.raise_if(is_lost, NarrowingError, message)
+    checks.raise_if(dispatch.run(is_lost, (wide, result)), NarrowingError, message)
+    return result
 
 
 def stacked(arrays: Sequence[W], axis: int) -> W:

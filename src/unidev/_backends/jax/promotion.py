@@ -92,5 +92,6 @@ def compiled_for_arrays(function: _Function) -> _Function:
 @functools.partial(jax.jit, static_argnums=0)
 def overflowed(function: _Function, result: Any, x1: Any, x2: Any) -> Any:
     """Whether `function` gives in 64 bits what the 32 of `result` cannot hold. One kernel, so it takes no memory."""
-    wide = function(x1, x2)
-    return jnp.any(wide != result if kind_rank(result.dtype) == 1 else jnp.isfinite(wide) & ~jnp.isfinite(result))
+    with jax.numpy_dtype_promotion("standard"):
+        wide = function(x1, x2)
+        return jnp.any(wide != result if kind_rank(result.dtype) == 1 else jnp.isfinite(wide) & ~jnp.isfinite(result))

@@ -27,7 +27,7 @@ from unidev._interop.numpy.arguments import (
     operands,
     promoted,
 )
-from unidev._interop.numpy.recipes import follow, wrapped_in
+from unidev._interop.numpy.recipes import as_wide_as_asked, follow, wrapped_in
 
 # What is known without looking at the values
 
@@ -213,9 +213,9 @@ implements(np.searchsorted)(
 implements(np.real)(xp.real)
 implements(np.imag)(xp.imag)
 implements(np.iscomplex)(lambda x: xp.imag(x) != 0)
-implements(np.outer)(lambda a, b, out=None: deliver(xp.linalg.outer(*map(flat, arrays(a, b))), out))
-implements(np.vdot)(lambda a, b, /: xp.vecdot(*map(flat, arrays(a, b))))
-implements(np.tensordot)(lambda a, b, axes=2: xp.tensordot(*arrays(a, b), axes=_paired(axes)))
+implements(np.outer)(as_wide_as_asked(lambda a, b, out=None: deliver(xp.linalg.outer(*map(flat, arrays(a, b))), out)))
+implements(np.vdot)(as_wide_as_asked(lambda a, b, /: xp.vecdot(*map(flat, arrays(a, b)))))
+implements(np.tensordot)(as_wide_as_asked(lambda a, b, axes=2: xp.tensordot(*arrays(a, b), axes=_paired(axes))))
 
 
 def _paired(axes: Any) -> Any:
@@ -236,20 +236,23 @@ def _bordered_diff(a: UniArray, n: int, axis: int, prepend: UniArray | None, app
 
 
 @implements(np.inner)
+@as_wide_as_asked
 def inner(a: Any, b: Any, /) -> UniArray:
     x, y = arrays(a, b)
     return xp.tensordot(x, y, axes=((-1,), (-1,))) if x.ndim and y.ndim else x * y
 
 
 @implements(np.dot)
+@as_wide_as_asked
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     x, y = arrays(a, b)
     if not (x.ndim and y.ndim):
-        return deliver((a if isinstance(a, np.number) else x) * (b if isinstance(b, np.number) else y), out)
+        return deliver(x * y, out)
     return deliver(xp.tensordot(x, y, axes=((x.ndim - 1,), (max(y.ndim - 2, 0),))), out)
 
 
 @implements(np.einsum)
+@as_wide_as_asked
 def einsum(subscripts: str, /, *items: Any, out: Any = None, dtype: Any = None, optimize: Any = False) -> Any:
     if not isinstance(subscripts, str):
         raise UnsupportedCallError("numpy.einsum with lists for subscripts")

@@ -49,9 +49,7 @@ def follow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     signature, like = _signature(function), leader(args, kwargs)
     bound = bind(signature, args, kwargs)
     out = bound.arguments.pop("out", None)
-    # JAX runs a backward pass later, and so outside the scope.
-    is_differentiable = any(kind_rank(x.dtype) > 1 and is_traced(x) for x in wrapped_in((args, *kwargs.values())))
-    with contextlib.nullcontext() if is_differentiable else with_64_bits(like._device), np.errstate(all="ignore"):
+    with _widening(like, args, kwargs), np.errstate(all="ignore"):
         for name, value in bound.arguments.items():
             parameter = signature.parameters[name]
             if (read := _READERS.get(parameter.annotation)) is not None and value is not None:
@@ -59,6 +57,29 @@ def follow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
                 bound.arguments[name] = tuple(read(item, like) for item in value) if is_many else read(value, like)
         result = function(*bound.args, **bound.kwargs)
     return deliver(mapped(lambda x: cast(x, x.dtype), result), out)  # JAX may lack the dtype again.
+
+
+def _widening(like: UniArray, args: Any, kwargs: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    # JAX runs a backward pass later, and so outside the scope.
+    is_differentiable = any(kind_rank(x.dtype) > 1 and is_traced(x) for x in wrapped_in((args, *kwargs.values())))
+    return contextlib.nullcontext() if is_differentiable else with_64_bits(like._device)
+
+
+def as_wide_as_asked(function: _Function) -> _Function:
+    """`dtype=` or a NumPy scalar may ask for 64 bits that the device lacks. Then each value must fit 32."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        dtype = kwargs.get("dtype")
+        asked = [x.dtype for x in args if isinstance(x, np.generic)] if dtype is None else [np.dtype(dtype)]
+        like = next(wrapped_in(args), None)
+        if like is None or like._device.abilities().narrower.keys().isdisjoint(asked):
+            return function(*args, **kwargs)
+        with _widening(like, args, kwargs):
+            result = function(*args, **kwargs)
+        return mapped(lambda x: cast(x, x.dtype), result)
+
+    return call  # type: ignore[return-value]
 
 
 def is_traced(x: UniArray) -> bool:

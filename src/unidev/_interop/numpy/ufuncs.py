@@ -29,7 +29,7 @@ from unidev._interop.numpy.arguments import (
     values_for,
     writable,
 )
-from unidev._interop.numpy.recipes import leader, mapped, read_only, wrapped_in
+from unidev._interop.numpy.recipes import as_wide_as_asked, leader, mapped, read_only, wrapped_in
 
 _Function = Callable[..., Any]
 
@@ -157,6 +157,7 @@ _SCATTERS: dict[np.ufunc, Any] = {
 }
 
 
+@as_wide_as_asked
 def call(ufunc: np.ufunc, *inputs: Any, out: Any = None, dtype: Any = None, where: Any = True, **options: Any) -> Any:
     casting = options.pop("casting", "same_kind")
     compute = functools.partial(xp.vecdot, axis=options.pop("axis", -1)) if ufunc is np.vecdot else UFUNCS[ufunc]
@@ -204,6 +205,7 @@ def _numpys(dtype: Any) -> Any:
     return np.dtype(np.float16) if kind_rank(dtype) == 2 and not issubclass(dtype.type, np.floating) else dtype
 
 
+@as_wide_as_asked
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
     x, y = arrays(a, b)
     return call(ufunc, xp.reshape(x, x.shape + (1,) * y.ndim), y, **options)
