@@ -251,6 +251,14 @@ def test_an_index_out_of_bounds_is_an_error_as_without_fusion(device, jit, write
         host(function(make(values, device), make(np.int32([3, 0]), device)))
 
 
+@pytest.mark.parametrize("pick", [ud.take, ud.take_along_axis, lambda x, index: ud.scatter(x, index, 3.0)[::2]])
+def test_take_and_scatter_check_their_indices_as_without_fusion(device, jit, pick):
+    function, values = ud.agnostic(pick, jit=jit), np.float32([3, 2, 3])
+    close(function(make(values, device), make(np.int32([-1, 0]), device)), [3, 3])
+    with pytest.raises(IndexError, match="out of bounds"):
+        host(function(make(values, device), make(np.int32([3, 0]), device)))
+
+
 FORMULAS = """
     i/i i*1.5 i*f l*f l/l xp.mean(i) xp.sin(i) xp.zeros(2) xp.asarray([1.1])*f xp.arange(2)*f xp.linspace(0,1,3)
     xp.argmax(f) xp.where(f>0,1.0,0.1) xp.where(f>0,i,f) (f>0)*0.1 f*np.float64(2) xp.sum(f>0)/3 h*i d*f d/3
@@ -383,3 +391,17 @@ def test_fusion_for_another_framework_ignores_jaxs_mesh_and_trace():
     with jax.set_mesh(jax.make_mesh((len(cpus),), ("all",), devices=cpus)):
         close(doubled(torch.ones(2)), [2, 2])
     close(jax.jit(lambda x: x + doubled(np.ones(2, "f")))(jnp.ones(2)), [3, 3])
+
+
+def _scanned(function):
+    return lambda rows: jax.lax.scan(lambda _, row: (None, function(row)), None, rows)[1]
+
+
+@pytest.mark.parametrize("transform", [jax.vmap, _scanned, lambda function: jax.vmap(jax.jit(function))])
+def test_checks_stay_inside_a_transform_that_the_fused_body_applies(transform):
+    def of_row(row):
+        row = ud.asarray(row)
+        return (row[ud.argmax(row)] * np.int64(2) + ud.sum(row)).native
+
+    fused = ud.agnostic(lambda x: transform(of_row)(x.native), jit=True)
+    assert fused(jnp.arange(4).reshape(2, 2)).tolist() == [3, 11]

@@ -1,7 +1,8 @@
 """Errors that depend on an array's values. On a GPU they are raised when the host next waits anyway."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from unidev._array import dispatch
 from unidev._backends.protocol.indexing import indexing_of
@@ -12,8 +13,17 @@ from unidev._exchange.wrapper import Wrapper
 # Each stream has flags of its own, so that none waits for another, until there are this many.
 _MOST_APART = 8
 
-# Within a trace of unidev's own, which makes the checks after each run: the arguments of each `raise_if`.
-traced: ContextVar[list[tuple[Any, type[Exception], str]] | None] = ContextVar("traced", default=None)
+
+class OwnTrace(NamedTuple):
+    """A trace of unidev's own, which makes the checks after each run."""
+
+    # False within a transform that the traced function applies, from which no flag may escape.
+    is_innermost: Callable[[], bool]
+    # The arguments of each `raise_if`.
+    checks: list[tuple[Any, type[Exception], str]]
+
+
+own_trace: ContextVar[OwnTrace | None] = ContextVar("own_trace", default=None)
 
 
 class _Check:
@@ -26,9 +36,14 @@ class _Check:
             raise error(f"{message} (in an earlier operation on {device.public}, which the host did not wait for)")
 
 
+def _collected() -> list[tuple[Any, type[Exception], str]] | None:
+    trace = own_trace.get()
+    return trace.checks if trace is not None and trace.is_innermost() else None
+
+
 def can_check(array: Wrapper) -> bool:
     """False under a trace that is not unidev's own."""
-    return indexing_of[array._device.backend].has_values(array._native) or traced.get() is not None
+    return indexing_of[array._device.backend].has_values(array._native) or _collected() is not None
 
 
 def raise_if(flag: Wrapper, error: type[Exception], message: str) -> None:
@@ -38,7 +53,7 @@ def raise_if(flag: Wrapper, error: type[Exception], message: str) -> None:
     """
     device = flag._device
     if not indexing_of[device.backend].has_values(flag._native):
-        if (found := traced.get()) is not None:
+        if (found := _collected()) is not None:
             found.append((flag, error, message))
         return
     if is_capturing(device.current_stream()):

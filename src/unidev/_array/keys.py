@@ -141,13 +141,13 @@ def index_for(array: Wrapper, index: Wrapper, axis: int, flags: list[Wrapper]) -
     is_mask, own = index.dtype == BOOL, origin.backend is device.backend
     if origin.ordinal is not None or origin.backend.is_traced(index._native):
         require_together((array, index))
-        if not (is_mask or (origin.backend.is_traced(index._native) and checks.traced.get() is None)):
-            index = _within_bounds(index, axis, array.shape[axis], flags)
+        if not is_mask:
+            index = within_bounds(index, axis, array.shape[axis], flags)
         dtype = BOOL if is_mask else _INT64 if device.abilities().holds[_INT64] else _INT32
         return index if own else cast_beside(index, device, dtype)
     if own and device.ordinal is None and (is_mask or indexing_of[device.backend].checks_bounds):
         # The backend would take a huge uint64 for a negative index.
-        return _within_bounds(index, axis, array.shape[axis], []) if index.dtype == _UINT64 else index
+        return within_bounds(index, axis, array.shape[axis], []) if index.dtype == _UINT64 else index
     if own:
         values = np.asarray(public_native(index))
     else:
@@ -158,8 +158,10 @@ def index_for(array: Wrapper, index: Wrapper, axis: int, flags: list[Wrapper]) -
     return from_host(values.astype(BOOL if is_mask else _INT64, order="C"), device)
 
 
-def _within_bounds(index: Wrapper, axis: int, length: int, flags: list[Wrapper]) -> Wrapper:
+def within_bounds(index: Wrapper, axis: int, length: int, flags: list[Wrapper]) -> Wrapper:
     """Left to themselves, CuPy wraps an index around, JAX clamps it, and torch ruins the CUDA context."""
+    if index._device.backend.is_traced(index._native) and not checks.can_check(index):
+        return index
     lowest, highest = INTEGER_RANGES[index.dtype]
     if not index.size or (-length <= lowest and highest < length):
         return index

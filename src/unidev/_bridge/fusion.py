@@ -182,19 +182,19 @@ class _Fused:
         return native_at(array, self._jax.default_device(), traced=True)
 
     def _trace(self, tracers: Sequence[Any]) -> list[Any]:
-        from unidev._backends.jax.fusion import TRACE_ERRORS
+        from unidev._backends.jax.fusion import TRACE_ERRORS, is_still_this_trace
 
         arrays = [wrap_operand(tracer) for tracer in tracers]
         args, kwargs = templates.fill(self._arguments, arrays)
         raised: list[tuple[Any, type[Exception], str]] = []
-        token = checks.traced.set(raised)
+        token = checks.own_trace.set(checks.OwnTrace(is_still_this_trace(), raised))
         try:
             returned = self._body(*args, **kwargs)
         except (*TRACE_ERRORS, ExchangeError) as error:
             cause = str(error).partition("\n")[0]
             raise TypeError(f"{self._name} cannot be traced for jit=True, at {_line_of(error)}\n{cause}") from error
         finally:
-            checks.traced.reset(token)
+            checks.own_trace.reset(token)
         self.errors = [(error, message) for _, error, message in raised]
         self.results, found = templates.cut_out(returned, lambda leaf: as_array(leaf, self._jax))
         self.written = [at for at, array in enumerate(arrays) if public_native(array) is not tracers[at]]

@@ -14,8 +14,8 @@ def _pick(name: str, x: UniArray, indices: UniArray, axis: int) -> UniArray:
         return device.ops[name](native, positions, axis=axis)
 
     traced = indices._device.backend.is_traced(indices._native)
-    operands = (x, indices if traced else keys.index_for(x, indices, axis, []))
-    result: UniArray = dispatch.run(pick, operands, at=None if traced else x._device)
+    checked = keys.within_bounds(indices, axis, x.shape[axis], []) if traced else keys.index_for(x, indices, axis, [])
+    result: UniArray = dispatch.run(pick, (x, checked), at=None if traced else x._device)
     return result
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unidev._array import conversion, dispatch, keys
+from unidev._array import checks, conversion, dispatch, keys
 from unidev._array.array import UniArray
 from unidev._array.operands import cast_beside, choose_device, is_scalar, require_together
 from unidev._array.sequences import cast
@@ -111,7 +111,7 @@ def _picked_shape(shape: tuple[int, ...], indices: tuple[int, ...], axis: int, b
 def _checked(array: UniArray, indices: UniArray, axis: int, flags: list[Any]) -> Any:
     """The indices as an operand. Left to itself, a backend would drop one that is out of bounds."""
     if _is_traced(indices):
-        return indices
+        return keys.within_bounds(indices, axis, array.shape[axis], flags) if checks.can_check(indices) else indices
     if indices._device.ordinal is not None:
         return keys.index_for(array, indices, axis, flags)
     on_host = indices.to_device("numpy")

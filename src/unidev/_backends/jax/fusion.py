@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from unidev._backends.jax import capsules
 from unidev._backends.jax.imitation import imitating
@@ -19,6 +20,11 @@ from unidev._core.layout import Layout
 
 # What a trace raises when the body needs a value.
 TRACE_ERRORS = (TypeError, jax.errors.JAXIndexError)
+
+
+def is_still_this_trace() -> Callable[[], bool]:
+    state = get_opaque_trace_state()
+    return lambda: bool(get_opaque_trace_state() == state)
 
 
 def for_jax(function: FlatFunction) -> FlatFunction:
