@@ -313,3 +313,19 @@ def test_another_user_gets_nothing():
 
 def test_a_program_may_end_right_after_it_has_sent():
     assert run("sent_at_the_last_line") == "132\n"
+
+
+def test_tensors_go_by_handle_when_unidev_is_the_first_to_import_torch():
+    torch.zeros(1)  # Without torch, this skips the test.
+    program = """
+import warnings, numpy, unidev as ud
+from multiprocessing.reduction import ForkingPickler
+ud.to_shared(numpy.zeros(1))
+with warnings.catch_warnings():
+    warnings.filterwarnings("error", "unidev")
+    x = ud.to_shared(ud.zeros(1, device="torch:cpu"))
+view = ud.to(x, "numpy")
+ForkingPickler.loads(ForkingPickler.dumps(x.native)).fill_(7)
+print(view[0])
+"""
+    assert output_of(program).strip() == "7.0"

@@ -28,6 +28,7 @@ def backend_named(name: str) -> Backend:
         if not is_installed(name):
             extra = "`cuda12` or `cuda13`" if name == "cupy" else f"`{name}`"
             raise ModuleNotFoundError(f"{name} is not installed; unidev's {extra} extra brings it", name=name)
+        importlib.import_module(name)  # First, since a hook that follows its import may need the backend whole.
         backend = _backends[name] = importlib.import_module(f"{__package__}.{name}.memory").BACKEND
     return backend
 
