@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import jax
 import jax.numpy as jnp
@@ -202,6 +203,95 @@ def test_numpy_weights_and_inputs_are_not_written():
     assert_same(x, X)
 
 
+class Caching(torch.nn.Module):
+    def __init__(self, where):
+        super().__init__()
+        self.weight, self.where = torch.nn.Parameter(torch.ones(4)), where
+        self.table, self.rows, self.helper = {"inner": {}}, [], types.SimpleNamespace()
+        self.register_buffer("lazy", None)
+
+    def forward(self, x):
+        if self.where == "list":
+            self.rows.append(self.weight * 2)
+            return x * self.rows[0]
+        cache = {"dict": self.table["inner"], "object": vars(self.helper), "buffer": self._buffers}[self.where]
+        if cache.get("lazy") is None:
+            cache["lazy"] = self.weight * 2
+        return x * cache["lazy"]
+
+
+@pytest.mark.parametrize("where", ["dict", "list", "object", "buffer"])
+def test_what_a_module_caches_is_forgotten(place, where):
+    module = Caching(where).to(place)
+    apply, params, state = ud.as_jax(module)
+    for scale in (1, 3):
+        total = jax.value_and_grad(lambda params: apply(params, state, jnp.ones(4))[0].sum())
+        value, gradients = total({"weight": params["weight"] * scale})
+        assert (value, gradients["weight"].tolist()) == (8 * scale, [2] * 4)
+    assert (module.table, module.rows, vars(module.helper), module.lazy) == ({"inner": {}}, [], {}, None)
+
+
+def test_a_write_to_a_plain_tensor_is_refused_and_undone():
+    module = torch.nn.Identity()
+    module.calls = torch.zeros(())
+    module.register_forward_hook(lambda module, _, y: y * module.calls.add_(1))
+    with pytest.raises(TypeError, match="register_buffer"):
+        ud.as_jax(module)[0]({}, {}, X)
+    assert module.calls == 0
+
+
+def test_an_object_among_the_arguments_is_read_but_never_changed():
+    class Reader(torch.nn.Module):
+        def forward(self, x, cache, keep):
+            cache.seen += [x] * keep
+            return x + cache.seen[0]
+
+    apply, cache = ud.as_jax(Reader())[0], types.SimpleNamespace(seen=[torch.ones(4)])
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_same(apply({}, {}, jnp.asarray(X), cache, False)[0], X + 1)
+        with pytest.raises(TypeError, match="no tree"):
+            apply({}, {}, jnp.asarray(X), cache, True)
+    assert len(cache.seen) == 1
+
+
+def test_padded_attention_is_the_same_with_and_without_a_gradient(place):
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+    module, padding = torch.nn.TransformerEncoder(layer, 1).eval(), np.arange(4) >= np.array([[4], [2]])
+    assert_matches_torch(
+        module, place, lambda y: y[..., 0].sum(), X.reshape(2, 4, 4), tolerance=1e-3, src_key_padding_mask=padding
+    )
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_an_rnn_with_a_parametrized_weight():
+    module = torch.nn.utils.parametrizations.weight_norm(torch.nn.LSTM(4, 3), "weight_hh_l0")
+    with jax.default_device(jax.devices("cpu")[0]):
+        apply, params, state = ud.as_jax(module)
+        gradients = jax.grad(lambda params: apply(params, state, jnp.asarray(X))[0][0].sum())(params)
+    module(torch.tensor(X))[0].sum().backward()
+    for name, own in module.named_parameters():
+        np.testing.assert_allclose(gradients[name], read(own.grad), atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("source", ["its own generator", "a rate in a buffer"])
+def test_every_draw_follows_the_key(place, source):
+    class Noisy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator(place)
+            self.register_buffer("rate", torch.tensor(0.5, device=place))
+
+        def forward(self, x):
+            if source == "its own generator":
+                return torch.rand(x.shape, generator=self.generator, device=x.device)
+            return torch.nn.functional.dropout(x, float(self.rate))
+
+    apply, params, state = ud.as_jax(Noisy())
+    first, again, other = (apply(params, state, jnp.ones(64), key=jax.random.key(seed))[0] for seed in (0, 0, 1))
+    assert_same(again, read(first))
+    assert (first != other).any()
+
+
 def test_misuse_of_as_jax_names_the_remedy():
     apply, params, state = ud.as_jax(network())
     with pytest.raises(ValueError, match=r"lacks \['1.bias'"):
@@ -276,3 +366,20 @@ def test_flaxs_statistics_are_buffers():
     )
     assert list(dict(module.named_parameters())) == ["params.scale"]
     assert list(dict(module.named_buffers())) == ["batch_stats.mean"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_nnx_model_keeps_its_statistics_and_its_random_state(place, is_compiled):
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Sequential(nnx.BatchNorm(4, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    call = (nnx.jit if is_compiled else lambda function: function)(lambda model, x: model(x))
+    module, x = ud.as_torch(call, model).to(place), torch.tensor(X, device=place)
+    assert sorted(name.split(".")[2] for name, _ in module.named_parameters()) == ["bias", "scale"]
+    results = [module(x) for _ in range(2)]
+    sum(results).sum().backward()
+    for result in results:
+        np.testing.assert_allclose(read(result), call(model, X), atol=1e-5)
+    (mean,) = (buffer for name, buffer in module.named_buffers() if "mean" in name)
+    np.testing.assert_allclose(read(mean), model.layers[0].mean[...], atol=1e-6)
+    assert all(own.grad is not None for own in module.parameters())

@@ -1,5 +1,6 @@
 """`as_jax` and `as_torch`: a whole model in the other framework."""
 
+import copy
 import dataclasses
 import functools
 import sys
@@ -12,7 +13,7 @@ from unidev._backends.protocol.transforms import Spec
 from unidev._backends.registry import backend_named
 from unidev._bridge import templates
 from unidev._bridge.call import as_array, spec_of
-from unidev._bridge.closures import arrays_under
+from unidev._bridge.closures import arrays_under, fingerprint
 from unidev._bridge.decorator import runs_on
 from unidev._bridge.dispatch import call_function
 from unidev._bridge.function import Function, Options
@@ -99,7 +100,7 @@ class _Model:
                 f"{self._name} draws random numbers, as dropout does in train() mode; "
                 "give apply a key=, or call eval() on the module"
             )
-        words = models.key_words(key) if signature.draws else None
+        words = None if key is None else models.key_words(key)
         outputs, buffers = call_function(signature.function, (arrays, words), {})
         new_state = dict(zip(module.buffers, map(models.stop_gradient, buffers), strict=True))
         return templates.fill(signature.outputs, outputs), new_state
@@ -123,7 +124,7 @@ class _Model:
 
         count = len(specs) - len(self._names)
 
-        def run(tensors: Sequence[Any], seed: Any = None) -> tuple[Any, list[Any], list[Any]]:
+        def run(arguments: Any, tensors: Sequence[Any], seed: Any = None) -> tuple[Any, list[Any], list[Any]]:
             # Each framework's default integer stands for the other's, as torch wants for labels and indices.
             inputs = [
                 modules.in_dtype(tensor, Spec((), _INT64)) if spec.dtype == _INT32 and not x64 else tensor
@@ -135,16 +136,23 @@ class _Model:
             state = zip(self.module.buffers, specs[len(specs) - len(buffers) :], strict=True)
             return template, found, [modules.in_dtype(buffers[name], spec) for name, spec in state]
 
+        spare = _with_own_objects(arguments)
+        before = _marks(spare)
         try:
-            (template, *results), draws = self.module.probe(run, specs)
+            (template, *results), draws = self.module.probe(functools.partial(run, spare), specs)
         except Exception as error:
             error.add_note(f"This came from {self._name}, which as_jax runs on made-up values to learn its shapes.")
             raise
+        if _marks(spare) != before:
+            raise TypeError(
+                f"{self._name} changes the tensors in an argument that is no tree, such as a transformers cache; "
+                "apply is pure, so pass tensors in a tuple or a dict, and return the new ones"
+            )
         declared = [[Spec(each.shape, models.held_dtype(each.dtype)) for each in map(_spec, part)] for part in results]
         plain = _plain_values(template)
 
         def body(tensors: Sequence[Any], seed: Any) -> Any:
-            template, *results = run(tensors, seed)
+            template, *results = run(arguments, tensors, seed)
             if _plain_values(template) != plain:
                 raise ValueError(f"{self._name} gives Python values that depend on its tensors; return tensors instead")
             return results
@@ -153,6 +161,28 @@ class _Model:
         options = dataclasses.replace(self._options, returns=lambda *_: declared)
         function = Function(body, body_target("torch"), options, is_pure=True)
         return _Signature(function, _for_results(template, models.make_returnable), draws)
+
+
+def _is_plain_object(leaf: Any) -> bool:
+    return hasattr(leaf, "__dict__") and not callable(leaf)
+
+
+def _with_own_objects(arguments: Any) -> Any:
+    """With a copy of each object, so that no made-up value reaches the caller's."""
+
+    def own(leaf: Any) -> Any:
+        try:
+            return copy.deepcopy(leaf) if _is_plain_object(leaf) else leaf
+        except Exception:  # It holds a lock or a handle, say.
+            return leaf
+
+    tree = trees.Tree(arguments, lambda item: type(item) is templates.Slot)
+    return tree.rebuilt(list(map(own, tree.leaves)))
+
+
+def _marks(arguments: Any) -> dict[trees.Path, Any]:
+    objects = {path: leaf for path, leaf in templates.leaves(arguments).items() if _is_plain_object(leaf)}
+    return {path: fingerprint(array) for path, array in arrays_under(objects)}
 
 
 def _as_jit_takes(array: Any) -> Any:
@@ -198,12 +228,13 @@ def as_torch(function: Callable[..., Any], params: Any) -> Any:
     """Turn a JAX function into a `torch.nn.Module` that calls `function(params, *args, **kwargs)`.
 
     `params` is any tree, such as Flax's variables or an Equinox model. The module owns copies of its arrays, named by
-    their paths: floating-point ones as parameters, and others and Flax's `batch_stats` as buffers. Its other leaves are
-    passed as they are.
+    their paths: floating-point ones as parameters, and others and Flax's statistics as buffers. What `function` assigns
+    to a buffer is kept. Other leaves are passed as they are.
     """
     if not callable(function):
         raise TypeError(f"as_torch takes a function and then its parameters, not a {type(function).__name__} first")
     jax, _ = backend_named("jax"), backend_named("torch")
+    from unidev._backends.jax.models import rebuilt
     from unidev._backends.torch.modules import FunctionModule
 
     template, arrays = templates.cut_out(params, lambda leaf: None if as_array(leaf, jax) is None else leaf)
@@ -212,12 +243,40 @@ def as_torch(function: Callable[..., Any], params: Any) -> Any:
     if len(set(paths)) != len(paths):
         raise ValueError("two keys of params read alike, as 0 and '0' do, so they cannot name a module's parameters")
 
+    tensors = [to(array, "torch", copy=True) for array in arrays]
+    state = _state_in(template)
+    buffers = {
+        at: path
+        for path, at in templates.slots(template).items()
+        if at in state or not (tensors[at].is_floating_point() or tensors[at].is_complex())
+    }
+
     def body(tensors: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        return function(templates.fill(template, tensors), *args, **kwargs)
+        model = templates.fill(template, tensors)
+        model = rebuilt(model) if state else model  # NNX changes only variables that this trace has made.
+        outputs = function(model, *args, **kwargs)
+        now = templates.leaves(model) if buffers else {}
+        return outputs, {at: now[path] for at, path in buffers.items() if now.get(path, tensors[at]) is not tensors[at]}
 
     body.__name__ = getattr(function, "__name__", type(function).__name__)
-    tensors = dict(zip(paths, (to(array, "torch", copy=True) for array in arrays), strict=True))
-    return FunctionModule(runs_on("jax")(body), tensors, functools.partial(_remaking, function, template))
+    remake = functools.partial(_remaking, function, template)
+    return FunctionModule(runs_on("jax")(body), dict(zip(paths, tensors, strict=True)), buffers, remake)
+
+
+def _state_in(template: Any) -> set[int]:
+    """The slots that no optimizer must train: Linen's `batch_stats`, and NNX's variables other than `Param`."""
+    nnx: Any = sys.modules.get("flax.nnx")
+
+    def is_state(item: Any) -> bool:
+        return nnx is not None and isinstance(item, nnx.Variable) and not isinstance(item, nnx.Param)
+
+    tree = trees.Tree(template, is_state)
+    parts = [
+        leaf
+        for path, leaf in zip(tree.paths, tree.leaves, strict=True)
+        if path[:1] == ("batch_stats",) or is_state(leaf)
+    ]
+    return set(templates.slots(parts).values())
 
 
 def _remaking(function: Callable[..., Any], template: Any, tensors: list[Any]) -> tuple[Any, Any]:

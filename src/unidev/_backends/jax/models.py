@@ -1,4 +1,4 @@
-"""What `as_jax` needs of JAX."""
+"""What `as_jax` and `as_torch` need of JAX."""
 
 import contextlib
 import dataclasses
@@ -19,6 +19,10 @@ def has_x64() -> bool:
 def held_dtype(dtype: DType) -> DType:
     held: DType = jax.dtypes.canonicalize_dtype(dtype)
     return held
+
+
+def rebuilt(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def key_words(key: Any) -> Any:

@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.backends import mha
 
 from unidev._backends.protocol.transforms import Spec
+from unidev._backends.torch.attributes import Attributes, Snapshot, restore
 from unidev._backends.torch.memory import FROM_TORCH, TO_TORCH
 from unidev._backends.torch.transforms import module_runs
 from unidev._core import runtime
@@ -34,7 +36,8 @@ class Stateless:
         names = {id(tensor): name for name, tensor in tensors.items()}
         recurrent = [part for part in self._originals if isinstance(part, torch.nn.RNNBase)]
         self._recurrent = {names[id(weight)] for part in recurrent for weight in part.parameters()}
-        for attempt in (_replica(module), module):
+        copied: dict[int, Any] = {}
+        for attempt in (_replica(module, copied), module):
             self._module, self._parts = attempt, list(attempt.modules())
             # A tied tensor has one name and several slots.
             self._slots = [
@@ -49,13 +52,15 @@ class Stateless:
             self._fill(dict.fromkeys(tensors))
             if not any(id(array) in names for array in arrays_of(attempt)):
                 break  # Otherwise a closure leads back to the original, whose own tensors must then make way.
+        self._private = set() if self._module is module else set(map(id, copied.values()))
+        self._attributes = Attributes(self._module, self._private)
 
     def _fill(self, tensors: Mapping[str, Any]) -> None:
         for table, key, name in self._slots:
             table[key] = tensors[name]
         for part in self._parts:
             if isinstance(part, torch.nn.RNNBase):  # It packs its list of weights anew if that seems to have changed.
-                part._flat_weights = [getattr(part, name, None) for name in part._flat_weights_names]
+                part._flat_weights = [part._parameters.get(name) for name in part._flat_weights_names]
                 part._flat_weight_refs = [_another] * len(part._flat_weights)
 
     def mode(self) -> tuple[bool, ...]:
@@ -69,39 +74,30 @@ class Stateless:
         tensors = {name: _widened(tensor, self._dtypes[name]) for name, tensor in tensors.items()}
         # For cuDNN an RNN moves its weights into one block, in place. That would spoil the gradient of a view.
         tensors |= {name: tensors[name].clone() for name in self._recurrent}
-        seeded = contextlib.nullcontext() if seed is None else _seeded(_number(seed), seed.device)
+        seeded = contextlib.nullcontext() if seed is None else self._seeded(_number(seed), seed.device)
         with self._holding(mode, tensors), seeded:
             outputs = self._module(*args, **kwargs)
             if (runs := module_runs.get()) is not None:
-                left = self._attributes()
+                left = self._attributes.snapshot()
                 runs.append(lambda is_known: self._holding(mode, tensors if is_known else dict.fromkeys(tensors), left))
             return outputs, {name: table[key] for table, key, name in self._slots if name in self.buffers}
 
     @contextlib.contextmanager
     def _holding(
-        self, mode: Sequence[bool], tensors: Mapping[str, Any], attributes: Sequence[dict[str, Any]] = ()
+        self, mode: Sequence[bool], tensors: Mapping[str, Any], left: Snapshot | None = None
     ) -> Iterator[None]:
         """What a run assigns to the module is undone, or a later run would see values that `probe` made up."""
         with _lock:
-            before, mode_before = {name: table[key] for table, key, name in self._slots}, self.mode()
-            attributes_before = self._attributes()
+            before, was_fast = self._attributes.snapshot(), mha.get_fastpath_enabled()
             try:
-                self._assign(attributes)
+                # With gradients off, attention takes a fast path that gives other values where there is padding.
+                mha.set_fastpath_enabled(False)
+                restore(left or [])
                 self._set(mode, tensors)
                 yield
             finally:
-                self._assign(attributes_before)
-                self._set(mode_before, before)
-
-    def _attributes(self) -> list[dict[str, Any]]:
-        return [vars(part).copy() for part in self._parts]
-
-    def _assign(self, attributes: Sequence[dict[str, Any]]) -> None:
-        for own, wanted in zip((vars(part) for part in self._parts), attributes, strict=False):
-            own.update(wanted)
-            if len(own) > len(wanted):
-                for name in own.keys() - wanted.keys():
-                    del own[name]
+                restore(before)
+                mha.set_fastpath_enabled(was_fast)
 
     def _set(self, mode: Sequence[bool], tensors: Mapping[str, Any]) -> None:
         for part, is_training in zip(self._parts, mode, strict=True):
@@ -116,15 +112,34 @@ class Stateless:
 
         def attempt(value: int) -> tuple[Any, bool]:
             tensors = [torch.full(spec.shape, value, dtype=TO_TORCH[spec.dtype], device=self._device) for spec in specs]
-            with _lock, torch.inference_mode(False), torch.no_grad(), _seeded(0, self._device) as generators:
+            with torch.inference_mode(False), torch.no_grad(), self._seeded(0, self._device) as generators:
                 before = [each.get_state() for each in generators]
                 return run(tensors), not all(map(torch.equal, before, (each.get_state() for each in generators)))
 
+        with _lock:
+            self._attributes = Attributes(self._module, self._private)  # One that was not copied may have changed.
+            with self._attributes.refusing_writes():
+                try:
+                    value, (results, draws) = 0, attempt(0)
+                except Exception:  # Zero is a safe index, but no length and no divisor.
+                    value, (results, draws) = 1, attempt(1)
+                return results, draws and attempt(value)[1]  # Another thread may have drawn them.
+
+    @contextlib.contextmanager
+    def _seeded(self, seed: int, device: Any) -> Iterator[Any]:
+        """Yields the generators of the host, of `device` and of the module. Afterwards they go on where they were."""
+        generators = [torch.default_generator, *self._attributes.generators]
+        if device.type == "cuda":
+            generators.append(torch.cuda.default_generators[device.index])
+        with torch._C._DisableFuncTorch():
+            states = [generator.get_state() for generator in generators]
         try:
-            value, (results, draws) = 0, attempt(0)
-        except Exception:  # Zero is a safe index, but no length and no divisor.
-            value, (results, draws) = 1, attempt(1)
-        return results, draws and attempt(value)[1]  # Another thread may have drawn them.
+            for at, generator in enumerate(generators):
+                generator.manual_seed((seed + at) % 2**64)
+            yield generators
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
 
 
 def _another() -> object:
@@ -132,8 +147,11 @@ def _another() -> object:
     return object()
 
 
-def _replica(module: Any) -> Any:
-    """A copy on the same tensors, so that no other thread sees the module with foreign ones. Or else the module."""
+def _replica(module: Any, copied: dict[int, Any]) -> Any:
+    """A copy on the same tensors, so that no other thread sees the module with foreign ones. Or else the module.
+
+    `copied` gains the copy of each object, by the original's id.
+    """
     tensors = {
         id(value): value
         for part in module.modules()
@@ -142,7 +160,8 @@ def _replica(module: Any) -> Any:
         if isinstance(value, torch.Tensor)
     }
     try:
-        replica = copy.deepcopy(module, dict(tensors))
+        copied |= tensors
+        replica = copy.deepcopy(module, copied)
     except Exception:  # It holds a lock or a handle, say.
         return module
     shares = all(id(tensor) in tensors for tensor in (*replica.parameters(), *replica.buffers()))
@@ -170,35 +189,22 @@ def _number(key: Any) -> int:
     return number ^ number >> 32  # The CPU's generator uses only the low half.
 
 
-@contextlib.contextmanager
-def _seeded(seed: int, device: Any) -> Iterator[Any]:
-    """Yields the generators of the host and of `device`. Afterwards they go on where they were."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    with torch._C._DisableFuncTorch():
-        states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield generators
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-
-
 class FunctionModule(torch.nn.Module):
-    """Calls `function` with a list of its tensors first. `rebuild` gives the call that makes another like it."""
+    """Calls `function` with a list of its tensors first, for the outputs and the changed buffers by their position.
+
+    `rebuild` gives the call that makes another like it.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
         tensors: Mapping[tuple[str, ...], Any],
+        buffers: Container[int],
         rebuild: Callable[[list[Any]], tuple[Any, Any]],
     ) -> None:
         super().__init__()
         self._unidev_function, self._unidev_rebuild, self._unidev_paths = function, rebuild, []
-        for path, tensor in tensors.items():
+        for at, (path, tensor) in enumerate(tensors.items()):
             owner, names = self, []
             for key in path[:-1]:
                 names.append(name := _free_name(owner, key, owner._modules))
@@ -206,11 +212,10 @@ class FunctionModule(torch.nn.Module):
                     owner.add_module(name, torch.nn.Module())
                 owner = owner._modules[name]
             name = _free_name(owner, path[-1], {})
-            # Flax keeps the statistics of BatchNorm under this key, and no optimizer must train them.
-            if (tensor.is_floating_point() or tensor.is_complex()) and path[0] != "batch_stats":
-                owner.register_parameter(name, torch.nn.Parameter(tensor))
-            else:
+            if at in buffers:
                 owner.register_buffer(name, tensor)
+            else:
+                owner.register_parameter(name, torch.nn.Parameter(tensor))
             self._unidev_paths.append((*names, name))
 
     def _tensors(self) -> list[Any]:
@@ -223,7 +228,11 @@ class FunctionModule(torch.nn.Module):
         return tensors
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._unidev_function(self._tensors(), args, kwargs)
+        outputs, changed = self._unidev_function(self._tensors(), args, kwargs)
+        for at, tensor in changed.items():  # Not in place, since autograd has saved the old one.
+            *owner, name = self._unidev_paths[at]
+            setattr(self.get_submodule(".".join(owner)), name, tensor.detach())
+        return outputs
 
     def __reduce__(self) -> Any:
         state = {name: value for name, value in vars(self).items() if not name.startswith(("_unidev", "_compiled"))}
