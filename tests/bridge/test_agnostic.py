@@ -405,3 +405,35 @@ def test_checks_stay_inside_a_transform_that_the_fused_body_applies(transform):
 
     fused = ud.agnostic(lambda x: transform(of_row)(x.native), jit=True)
     assert fused(jnp.arange(4).reshape(2, 2)).tolist() == [3, 11]
+
+
+@pytest.mark.parametrize("device", [param("torch:cpu"), param("torch:cuda:0")])
+@pytest.mark.parametrize(
+    "formula",
+    [lambda x: ud.linalg.vector_norm(x[:, None] - x, axis=-1), lambda x: ud.std(x, axis=0), ud.abs],
+    ids=["distances", "std", "abs"],
+)
+def test_a_fused_gradient_is_torchs_where_the_result_is_zero(device, formula):
+    x = make(np.float32([[1, 0], [2, 0]]), device).requires_grad_()
+    fused, unfused = (torch.autograd.grad(ud.agnostic(formula, jit=jit)(x).sum(), x)[0] for jit in (True, False))
+    assert unfused.isfinite().all()
+    ud.testing.assert_close(fused, unfused)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+@pytest.mark.parametrize("recorder", ["linearize", "make_fx", "jit.trace"])
+def test_what_records_real_tensors_gets_no_foreign_work(recorder):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, other, ones = torch.zeros(2), torch.tensor([2.0, 3.0]), jnp.ones(2, device=jax.devices("cpu")[0])
+    record = {
+        "linearize": lambda function: torch.func.linearize(function, x)[1],
+        "make_fx": lambda function: make_fx(function)(x),
+        "jit.trace": lambda function: torch.jit.trace(function, x),
+    }[recorder]
+    fused, bridged = ud.agnostic(lambda x: x + x, jit=True), ud.runs_on("jax")(lambda x: x + x)
+    assert record(lambda x: fused(x))(other).tolist() == [4, 6]
+    assert record(lambda x: x * ud.to(ones, "torch"))(other).tolist() == [2, 3]
+    with pytest.raises(RuntimeError, match="would miss"):
+        record(lambda x: bridged(x) + x)

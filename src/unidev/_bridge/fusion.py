@@ -70,6 +70,8 @@ class Fuser:
                 return None
         if home.backend is not jax and (_callback().is_running() or is_capturing(home.current_stream())):
             return None  # XLA would wait for its own callback, and can take no part in a CUDA graph.
+        if transforms_of(home.backend).is_recording():
+            return None
         specs = tuple([(array.shape, array.dtype) for array in arrays])
         key = templates.structure_of_arguments(*arguments), specs, home, default_dtype(2, home)
         try:

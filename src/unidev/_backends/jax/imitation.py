@@ -12,9 +12,12 @@ import jax
 import numpy as np
 
 from unidev._backends.protocol.backend import BackendDevice
+from unidev._backends.protocol.transforms import transforms_of
 from unidev._core.dtypes import kind_rank
 
 _model: ContextVar[BackendDevice | None] = ContextVar("model", default=None)
+# Where their result is 0, torch's gradient is 0, and JAX's is NaN or 1.
+_FLAT_AT_ZERO = frozenset(("abs", "std", "linalg.vector_norm"))
 
 
 @contextlib.contextmanager
@@ -35,9 +38,17 @@ def imitative(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **options)
         if name in ("default_dtype", "promote_types"):
             return model.ops[name](*args)
+        if name in _FLAT_AT_ZERO and transforms_of(model.backend).differentiates and not _is_exact(args[0]):
+            args = _constant_where_zero(name, function, args[0], options), *args[1:]
         return _as_on(model, name, function, args, options)
 
     return call
+
+
+def _constant_where_zero(name: str, function: Callable[..., Any], x: Any, options: dict[str, Any]) -> Any:
+    constant = jax.lax.stop_gradient(x)
+    result = function(constant, **(options if name == "abs" else options | {"keepdims": True}))
+    return jax.numpy.where(result == 0, constant, x)
 
 
 def _is_exact(operand: Any) -> bool:

@@ -183,6 +183,10 @@ class Transforms:
 
     # As the caller's framework
 
+    def is_recording(self) -> bool:
+        """Whether it is making a graph of its own operations on real arrays, which no other framework's can join."""
+        return False
+
     def follows(self, native: Any) -> bool:
         """Whether one of its transforms or its compiler stands behind this array."""
         return False

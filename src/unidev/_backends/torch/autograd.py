@@ -8,6 +8,7 @@ import torch
 
 from unidev._backends.protocol.transforms import Memo, Step, floating, spread
 from unidev._backends.torch import custom_op
+from unidev._backends.torch.compiler import require_no_recording
 
 
 def conjugates(tensors: Sequence[Any]) -> list[Any]:
@@ -31,6 +32,7 @@ class _Step(torch.autograd.Function):
     def forward(step: Step, memo: Memo, *tensors: Any) -> tuple[Any, ...]:
         if any(map(custom_op.is_stand_in, tensors)):
             return tuple(custom_op.stage(step, memo, tensors))
+        require_no_recording()
         return tuple(step.run([_with_memory(tensor).detach() for tensor in tensors], memo))
 
     @staticmethod

@@ -52,6 +52,25 @@ def leave_uncompiled(module: ModuleType) -> None:
         set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
+def is_recording() -> bool:
+    """Whether `make_fx` or `torch.jit.trace` is at work. They follow real tensors. Hot path."""
+    torch = sys.modules["torch"]
+    if torch._C._is_tracing():
+        return True
+    fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return (
+        fx is not None and torch.utils._python_dispatch.is_in_torch_dispatch_mode() and fx.get_proxy_mode() is not None
+    )
+
+
+def require_no_recording() -> None:
+    if is_recording():
+        raise RuntimeError(
+            "torch.jit.trace, make_fx and torch.func.linearize record only torch's own operations, and would miss "
+            "another framework's; use torch.compile or torch.func.jvp"
+        )
+
+
 def follow_all_operators(cls: type) -> None:
     """The tracer follows every operator into a Python class but `@` and `~`. It asks these once all else has failed."""
     from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable

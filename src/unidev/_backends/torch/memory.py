@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from unidev._backends.protocol.backend import Backend, BackendDevice
 from unidev._backends.torch import foreign, moves, pool, versions
+from unidev._backends.torch.compiler import require_no_recording
 from unidev._backends.torch.operators import OPERATORS
 from unidev._backends.torch.streams import current_stream_getter, record_stream
 from unidev._core import dtypes, hooks
@@ -238,6 +239,7 @@ class TorchBackend(Backend):
         return Layout(ptr, tuple(native.shape), strides, dtype, device.ordinal, False, literal, plain)
 
     def pointer(self, native: Any, device: BackendDevice) -> int:
+        require_no_recording()  # What is written there would be left out.
         return native.data_ptr()  # type: ignore[no-any-return]
 
     def numpy_view(self, native: Any) -> Any:

@@ -25,6 +25,7 @@ from unidev._backends.protocol.transforms import (
 )
 from unidev._backends.torch import autograd, custom_op
 from unidev._backends.torch.autograd import conjugates
+from unidev._backends.torch.compiler import is_recording
 from unidev._backends.torch.memory import BACKEND
 from unidev._backends.torch.streams import current_torch_stream, torch_stream
 from unidev._core import runtime
@@ -170,6 +171,7 @@ class TorchTransforms(Transforms):
     differentiates = True
     counts_writes = True
     has_hidden_randomness = True
+    is_recording = staticmethod(is_recording)
 
     def on_stream(self, device: BackendDevice, stream: Stream) -> Scope:
         return _OnStream(device, stream)
@@ -258,7 +260,7 @@ class TorchTransforms(Transforms):
         return check
 
     def follows(self, native: Any) -> bool:
-        return _is_wrapped(native) or custom_op.is_stand_in(native) or BACKEND.is_traced(native)
+        return _is_wrapped(native) or custom_op.is_stand_in(native) or BACKEND.is_traced(native) or is_recording()
 
     def follow(self, step: Step, inputs: Sequence[Any]) -> list[Any]:
         return autograd.apply(step, Memo(checks=False), inputs)
