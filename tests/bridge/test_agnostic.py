@@ -410,8 +410,13 @@ def test_checks_stay_inside_a_transform_that_the_fused_body_applies(transform):
 @pytest.mark.parametrize("device", [param("torch:cpu"), param("torch:cuda:0")])
 @pytest.mark.parametrize(
     "formula",
-    [lambda x: ud.linalg.vector_norm(x[:, None] - x, axis=-1), lambda x: ud.std(x, axis=0), ud.abs],
-    ids=["distances", "std", "abs"],
+    [
+        lambda x: ud.linalg.vector_norm(x[:, None] - x, axis=-1),
+        lambda x: ud.std(x, axis=0),
+        ud.abs,
+        lambda x: ud.linalg.vector_norm(x, ord=1),
+    ],
+    ids=["distances", "std", "abs", "sum of magnitudes"],
 )
 def test_a_fused_gradient_is_torchs_where_the_result_is_zero(device, formula):
     x = make(np.float32([[1, 0], [2, 0]]), device).requires_grad_()

@@ -1,7 +1,9 @@
 """`as_jax` and `as_torch`, with stock models, against those models in their own framework."""
 
 import copy
+import dataclasses
 import pickle
+import threading
 import types
 
 import jax
@@ -129,6 +131,7 @@ def test_a_transformers_model(place):
     assert isinstance(output, transformers.utils.ModelOutput)
     assert output.logits is output["logits"]
     assert (output.logits.shape, output.past_key_values) == ((2, 6, 20), None)
+    assert len(apply(params, state, tokens, output_hidden_states=True)[0].hidden_states) == 2
 
 
 def test_dropout_follows_the_key(place):
@@ -254,13 +257,38 @@ def test_an_object_among_the_arguments_is_read_but_never_changed():
     assert len(cache.seen) == 1
 
 
+@dataclasses.dataclass(slots=True)
+class Note:
+    value: object = None
+
+
+@pytest.mark.parametrize("can_be_copied", [True, False])
+def test_a_lazy_hook_and_a_cache_in_slots_are_forgotten(place, can_be_copied):
+    class Lazy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.note, self.lock = torch.nn.Identity(), Note(), None
+
+        def forward(self, x):
+            if self.note.value is None:
+                self.note.value = x.sum()
+                self.inner.register_forward_hook(lambda _, __, y: y * 2)
+            return self.inner(x) + self.note.value
+
+    module = Lazy()
+    module.lock = None if can_be_copied else threading.Lock()
+    apply = ud.as_jax(module)[0]
+    assert [apply({}, {}, jnp.full(2, value))[0].tolist() for value in (1.0, 2.0)] == [[4, 4], [8, 8]]
+    assert (module.note.value, module.inner._forward_hooks) == (None, {})
+
+
 def test_padded_attention_is_the_same_with_and_without_a_gradient(place):
     layer = torch.nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
     module, padding = torch.nn.TransformerEncoder(layer, 1).eval(), np.arange(4) >= np.array([[4], [2]])
     assert_matches_torch(
         module, place, lambda y: y[..., 0].sum(), X.reshape(2, 4, 4), tolerance=1e-3, src_key_padding_mask=padding
     )
-    assert torch.backends.mha.get_fastpath_enabled()
+    assert module.use_nested_tensor
 
 
 def test_an_rnn_with_a_parametrized_weight():
@@ -376,6 +404,8 @@ def test_an_nnx_model_keeps_its_statistics_and_its_random_state(place, is_compil
     call = (nnx.jit if is_compiled else lambda function: function)(lambda model, x: model(x))
     module, x = ud.as_torch(call, model).to(place), torch.tensor(X, device=place)
     assert sorted(name.split(".")[2] for name, _ in module.named_parameters()) == ["bias", "scale"]
+    with torch.inference_mode():
+        np.testing.assert_allclose(read(module(x)), call(model, X), atol=1e-5)
     results = [module(x) for _ in range(2)]
     sum(results).sum().backward()
     for result in results:
@@ -383,3 +413,33 @@ def test_an_nnx_model_keeps_its_statistics_and_its_random_state(place, is_compil
     (mean,) = (buffer for name, buffer in module.named_buffers() if "mean" in name)
     np.testing.assert_allclose(read(mean), model.layers[0].mean[...], atol=1e-6)
     assert all(own.grad is not None for own in module.parameters())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
+@pytest.mark.parametrize("transform", ["grad", "vmap", "checkpoint"])
+def test_nnx_state_that_a_transform_cannot_keep_is_refused(transform):
+    nnx, x = pytest.importorskip("flax.nnx"), torch.ones(3, 4, requires_grad=True)
+    run = {
+        "grad": lambda module: torch.func.grad(lambda x: module(x).sum())(x),
+        "vmap": lambda module: torch.vmap(module)(x),
+        "checkpoint": lambda module: torch.autograd.grad(
+            torch.utils.checkpoint.checkpoint(lambda x: module(x) ** 2 / 2, x, use_reentrant=False).sum(), x
+        )[0],
+    }[transform]
+    call, model = nnx.jit(lambda model, x: model(x)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(RuntimeError, match="changes its state"):
+        run(ud.as_torch(call, model))
+    model.eval()
+    assert run(ud.as_torch(call, model)).tolist() == x.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
+def test_a_shared_nnx_layer_stays_one_by_way_of_split():
+    nnx, x = pytest.importorskip("flax.nnx"), torch.tensor(X)
+    model = nnx.Sequential(*[nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))] * 2)
+    with pytest.raises(ValueError, match=r"nnx\.split"):
+        ud.as_torch(lambda model, x: model(x), model)
+    graph, state = nnx.split(model)
+    module = ud.as_torch(lambda state, x: nnx.merge(graph, state)(x), state)
+    (kernel,) = module.parameters()
+    np.testing.assert_allclose(read(module(x)), read(x @ kernel.cpu() @ kernel.cpu()), atol=1e-2)

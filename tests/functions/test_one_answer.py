@@ -115,6 +115,7 @@ def test_a_numpy_scalar_promotes_by_its_dtype(device):
         (lambda x, n: x * -2 // n, "int32", np.int64(-1)),
         (np.multiply, "int32", np.int64(8)),
         *((call, "int32", np.int64(8)) for call in (np.dot, np.inner, np.outer, np.multiply.outer, np.kron)),
+        (lambda x, n: np.dot(a=x, b=n), "int32", np.int64(8)),
         (lambda x, n: np.tensordot(x, n, 0), "int32", np.int64(8)),
         (lambda x, n: np.einsum("i,->i", x, n), "int32", np.int64(8)),
         (lambda x, n: np.vdot(x[1:], n), "int32", np.int64(8)),
@@ -175,6 +176,8 @@ def test_numpy_scalars_go_with_floats_and_tracers_without_x64():
     x = ud.asarray(jnp.arange(3))
     assert_same(jax.jit(lambda x: x * np.int64(2))(x).native, np.int32([0, 2, 4]))
     assert_same((x * np.float64(0.5) * np.int64(2)).native, np.float32([0, 1, 2]))
+    squares = jax.vmap(jax.jit(lambda row: np.einsum("i,i", row, row, dtype=np.int64)))(x[None])
+    assert_same(squares.native, np.int32([5]))
 
 
 def test_a_weak_scalar_is_an_array_unless_it_is_traced_from_a_python_number():

@@ -60,7 +60,7 @@ class History:
             native = inspected_native(item) if isinstance(item, Wrapper) else item
             if (backend := backend_of_type[type(native)]) is not None:
                 if backend is not omitted and not self._is_scratch(path):
-                    marks[path] = fingerprint(native)
+                    marks[path] = transforms_of(backend).fingerprint(native)
             elif type(item) in _NUMBERS:
                 numbers[path] = item
             elif type(item) is FunctionType:
@@ -109,10 +109,6 @@ class History:
                 "since the forward pass, so the gradient would be wrong; change it after the backward pass, "
                 "or pass it as an argument"
             )
-
-
-def fingerprint(native: Any) -> Any:
-    return transforms_of(backend_of_type[type(native)]).fingerprint(native)
 
 
 def _last_name(path: tuple[Any, ...]) -> str | None:

@@ -1,6 +1,5 @@
 """`as_jax` and `as_torch`: a whole model in the other framework."""
 
-import copy
 import dataclasses
 import functools
 import sys
@@ -13,7 +12,7 @@ from unidev._backends.protocol.transforms import Spec
 from unidev._backends.registry import backend_named
 from unidev._bridge import templates
 from unidev._bridge.call import as_array, spec_of
-from unidev._bridge.closures import arrays_under, fingerprint
+from unidev._bridge.closures import arrays_under
 from unidev._bridge.decorator import runs_on
 from unidev._bridge.dispatch import call_function
 from unidev._bridge.function import Function, Options
@@ -124,7 +123,7 @@ class _Model:
 
         count = len(specs) - len(self._names)
 
-        def run(arguments: Any, tensors: Sequence[Any], seed: Any = None) -> tuple[Any, list[Any], list[Any]]:
+        def run(tensors: Sequence[Any], seed: Any = None) -> tuple[Any, list[Any], list[Any]]:
             # Each framework's default integer stands for the other's, as torch wants for labels and indices.
             inputs = [
                 modules.in_dtype(tensor, Spec((), _INT64)) if spec.dtype == _INT32 and not x64 else tensor
@@ -136,23 +135,16 @@ class _Model:
             state = zip(self.module.buffers, specs[len(specs) - len(buffers) :], strict=True)
             return template, found, [modules.in_dtype(buffers[name], spec) for name, spec in state]
 
-        spare = _with_own_objects(arguments)
-        before = _marks(spare)
         try:
-            (template, *results), draws = self.module.probe(functools.partial(run, spare), specs)
+            (template, *results), draws = self.module.probe(run, specs, templates.leaves(arguments).values())
         except Exception as error:
             error.add_note(f"This came from {self._name}, which as_jax runs on made-up values to learn its shapes.")
             raise
-        if _marks(spare) != before:
-            raise TypeError(
-                f"{self._name} changes the tensors in an argument that is no tree, such as a transformers cache; "
-                "apply is pure, so pass tensors in a tuple or a dict, and return the new ones"
-            )
         declared = [[Spec(each.shape, models.held_dtype(each.dtype)) for each in map(_spec, part)] for part in results]
         plain = _plain_values(template)
 
         def body(tensors: Sequence[Any], seed: Any) -> Any:
-            template, *results = run(arguments, tensors, seed)
+            template, *results = run(tensors, seed)
             if _plain_values(template) != plain:
                 raise ValueError(f"{self._name} gives Python values that depend on its tensors; return tensors instead")
             return results
@@ -161,28 +153,6 @@ class _Model:
         options = dataclasses.replace(self._options, returns=lambda *_: declared)
         function = Function(body, body_target("torch"), options, is_pure=True)
         return _Signature(function, _for_results(template, models.make_returnable), draws)
-
-
-def _is_plain_object(leaf: Any) -> bool:
-    return hasattr(leaf, "__dict__") and not callable(leaf)
-
-
-def _with_own_objects(arguments: Any) -> Any:
-    """With a copy of each object, so that no made-up value reaches the caller's."""
-
-    def own(leaf: Any) -> Any:
-        try:
-            return copy.deepcopy(leaf) if _is_plain_object(leaf) else leaf
-        except Exception:  # It holds a lock or a handle, say.
-            return leaf
-
-    tree = trees.Tree(arguments, lambda item: type(item) is templates.Slot)
-    return tree.rebuilt(list(map(own, tree.leaves)))
-
-
-def _marks(arguments: Any) -> dict[trees.Path, Any]:
-    objects = {path: leaf for path, leaf in templates.leaves(arguments).items() if _is_plain_object(leaf)}
-    return {path: fingerprint(array) for path, array in arrays_under(objects)}
 
 
 def _as_jit_takes(array: Any) -> Any:
@@ -237,6 +207,7 @@ def as_torch(function: Callable[..., Any], params: Any) -> Any:
     from unidev._backends.jax.models import rebuilt
     from unidev._backends.torch.modules import FunctionModule
 
+    _refuse_shared_variables(params)
     template, arrays = templates.cut_out(params, lambda leaf: None if as_array(leaf, jax) is None else leaf)
     template = templates.detached(template)
     paths = [tuple(map(str, path)) or ("params",) for path in templates.slots(template)]
@@ -263,20 +234,32 @@ def as_torch(function: Callable[..., Any], params: Any) -> Any:
     return FunctionModule(runs_on("jax")(body), dict(zip(paths, tensors, strict=True)), buffers, remake)
 
 
+def _is_nnx(item: Any, kind: str) -> bool:
+    return isinstance(item, getattr(sys.modules.get("flax.nnx"), kind, ()))
+
+
+def _refuse_shared_variables(params: Any) -> None:
+    """An NNX model is a graph, and as a tree it would have each of these twice."""
+    leaves = trees.Tree(params, lambda item: _is_nnx(item, "Variable")).leaves
+    variables = [id(leaf) for leaf in leaves if _is_nnx(leaf, "Variable")]
+    if len(set(variables)) < len(variables):
+        raise ValueError(
+            "this NNX model has one variable in two places; give as_torch the state from nnx.split, "
+            "and call nnx.merge in the function"
+        )
+
+
 def _state_in(template: Any) -> set[int]:
     """The slots that no optimizer must train: Linen's `batch_stats`, and NNX's variables other than `Param`."""
-    nnx: Any = sys.modules.get("flax.nnx")
 
     def is_state(item: Any) -> bool:
-        return nnx is not None and isinstance(item, nnx.Variable) and not isinstance(item, nnx.Param)
+        return _is_nnx(item, "Variable") and not _is_nnx(item, "Param")
 
     tree = trees.Tree(template, is_state)
-    parts = [
-        leaf
-        for path, leaf in zip(tree.paths, tree.leaves, strict=True)
-        if path[:1] == ("batch_stats",) or is_state(leaf)
-    ]
-    return set(templates.slots(parts).values())
+    found = zip(tree.paths, tree.leaves, strict=True)
+    return set(
+        templates.slots([leaf for path, leaf in found if path[:1] == ("batch_stats",) or is_state(leaf)]).values()
+    )
 
 
 def _remaking(function: Callable[..., Any], template: Any, tensors: list[Any]) -> tuple[Any, Any]:

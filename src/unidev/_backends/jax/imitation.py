@@ -48,7 +48,8 @@ def imitative(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 def _constant_where_zero(name: str, function: Callable[..., Any], x: Any, options: dict[str, Any]) -> Any:
     constant = jax.lax.stop_gradient(x)
     result = function(constant, **(options if name == "abs" else options | {"keepdims": True}))
-    return jax.numpy.where(result == 0, constant, x)
+    has_corners = options.get("ord", 2) <= 1
+    return jax.numpy.where((result == 0) | (has_corners & (constant == 0)), constant, x)
 
 
 def _is_exact(operand: Any) -> bool:

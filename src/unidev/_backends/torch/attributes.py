@@ -1,73 +1,116 @@
-"""What an `nn.Module` holds beside its parameters and buffers, and how a run's changes to that are undone."""
+"""What an `nn.Module` or its arguments hold beside parameters and buffers, and how a run's changes to it are undone."""
 
 import contextlib
+import copyreg
+import sys
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
 
-# Each container, with a copy of it.
+# Each container, with its items.
 Snapshot: TypeAlias = list[tuple[Any, Any]]
 
-_HOOK_TABLES = frozenset(name for name in vars(torch.nn.Module()) if "hook" in name)
 # A longer container is data, such as a vocabulary, and no cache.
 _MOST_ITEMS = 2_000
+# A larger tensor is not copied in case it is written, which could use up the memory.
+_MOST_SPARE_ELEMENTS = 2**26
+_ABSENT = object()
+
+
+class _Slots:
+    """The slots of an object, as much like a dict as `restore` needs."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner, self._names = owner, copyreg._slotnames(type(owner))  # type: ignore[attr-defined]
+
+    def keys(self) -> set[str]:
+        return {name for name in self._names if hasattr(self._owner, name)}
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return getattr(self._owner, name, default)
+
+    __getitem__ = get
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._owner, name)
+
+
+def _may_hold_a_cache(item: Any) -> bool:
+    """Not code, nor an object of the standard library's such as a lock or a logger."""
+    is_standard = type(item).__module__.partition(".")[0] in sys.stdlib_module_names
+    return not (is_standard or isinstance(item, type)) or isinstance(item, SimpleNamespace)
 
 
 class Attributes:
-    """Other objects than modules are looked into only if they are `private`, by their id."""
+    """The containers, tensors and generators that `roots` lead to, other than by way of the `known` tensors."""
 
-    def __init__(self, module: Any, private: Container[int]) -> None:
+    def __init__(self, roots: Iterable[Any], known: Iterable[Any] = ()) -> None:
         self._containers: list[Any] = []
         self._tensors: list[Any] = []
         self.generators: list[Any] = []
-        seen, left = set(map(id, (*module.parameters(), *module.buffers()))), [module]
+        seen, left = set(map(id, known)), list(roots)
         while left:
-            if id(item := left.pop()) in seen:
-                continue
-            seen.add(id(item))
-            if isinstance(item, torch.Tensor):
-                self._tensors += [] if item.is_inference() else [item]
-            elif isinstance(item, torch.Generator):
-                self.generators.append(item)
-            elif isinstance(item, dict | list | set | deque | tuple):
-                if len(item) <= _MOST_ITEMS:
-                    self._containers += [] if isinstance(item, tuple) else [item]
-                    left += item.values() if isinstance(item, dict) else item
-            elif isinstance(item, torch.nn.Module) or (id(item) in private and hasattr(item, "__dict__")):
-                self._containers.append(vars(item))
-                left += [value for name, value in vars(item).items() if name not in _HOOK_TABLES]
+            if id(item := left.pop()) not in seen:
+                seen.add(id(item))
+                left += self._take(item)
+
+    def _take(self, item: Any) -> Iterable[Any]:
+        """Returns what the item holds."""
+        if isinstance(item, torch.Tensor):
+            self._tensors += [] if item.is_inference() else [item]
+        elif isinstance(item, torch.Generator):
+            self.generators.append(item)
+        elif isinstance(item, dict | list | set | deque | tuple):
+            if len(item) <= _MOST_ITEMS:
+                self._containers += [] if isinstance(item, tuple) else [item]
+                return item.values() if isinstance(item, dict) else item
+        elif _may_hold_a_cache(item):
+            slots = _Slots(item)
+            self._containers += [slots] if slots.keys() else []
+            return [getattr(item, "__dict__", None), *dict(slots).values()]
+        return ()
 
     def snapshot(self) -> Snapshot:
-        return [(each, dict(each) if isinstance(each, dict) else list(each)) for each in self._containers]
+        return [(each, dict(each) if isinstance(each, dict | _Slots) else list(each)) for each in self._containers]
 
     @contextlib.contextmanager
-    def refusing_writes(self) -> Iterator[None]:
-        """A write to a plain tensor cannot be undone after each run, since autograd may have saved the tensor."""
-        before = [(tensor, tensor._version, tensor.detach().clone()) for tensor in self._tensors]
+    def refusing_changes(self, message: str) -> Iterator[None]:
+        """They are undone first. A write to a tensor cannot simply be undone after each run: autograd may save it."""
+        before, versions = self.snapshot(), [each._version for each in self._tensors]
+        spares = [each.detach().clone() if each.numel() <= _MOST_SPARE_ELEMENTS else None for each in self._tensors]
         try:
             yield
         finally:
-            written = [(tensor, values) for tensor, version, values in before if tensor._version != version]
-            for tensor, values in written:
-                tensor.detach().copy_(values)
-        if written:
-            raise TypeError(
-                "this module writes to a tensor that is a plain attribute; give that to register_buffer, "
-                "so that it becomes part of the state"
-            )
+            has_changed = restore(before)
+            for tensor, version, spare in zip(self._tensors, versions, spares, strict=True):
+                has_changed |= tensor._version != version
+                if tensor._version != version and spare is not None:
+                    tensor.detach().copy_(spare)
+        if has_changed:
+            raise TypeError(message)
 
 
-def restore(snapshot: Snapshot) -> None:
-    """A dict is never empty meanwhile, as another thread may be reading a module's own."""
-    for container, contents in snapshot:
-        if type(contents) is dict:
-            for key in container.keys() - contents.keys():
+def restore(snapshot: Snapshot) -> bool:
+    """Returns whether anything had changed. No dict is ever empty meanwhile, as another thread may be reading it."""
+    has_changed = False
+    for container, items in snapshot:
+        if not (container or items):
+            continue
+        if type(items) is dict:
+            for key in container.keys() - items.keys():
                 del container[key]
-            for key, value in contents.items():
-                if key not in container or container[key] is not value:
-                    container[key] = value
-        elif list(map(id, container)) != list(map(id, contents)):
+                has_changed = True
+            for key, value in items.items():
+                if container.get(key, _ABSENT) is not value:
+                    container[key], has_changed = value, True
+        elif list(map(id, container)) != list(map(id, items)):
             container.clear()
-            (container.update if isinstance(container, set) else container.extend)(contents)
+            (container.update if isinstance(container, set) else container.extend)(items)
+            has_changed = True
+    return has_changed

@@ -7,7 +7,6 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Any
 
 import torch
-from torch.backends import mha
 
 from unidev._backends.protocol.transforms import Spec
 from unidev._backends.torch.attributes import Attributes, Snapshot, restore
@@ -17,6 +16,11 @@ from unidev._core import runtime
 
 # Generators belong to the process, and so may a module that could not be copied.
 _lock = threading.RLock()
+_WRITES = "this module writes to a tensor that is a plain attribute; give that to register_buffer, to make it state"
+_CHANGES_ARGUMENT = (
+    "this module changes an argument that is no tree, such as a transformers cache; "
+    "apply is pure, so pass tensors in a tuple or a dict, and return the new ones"
+)
 
 
 class Stateless:
@@ -36,8 +40,7 @@ class Stateless:
         names = {id(tensor): name for name, tensor in tensors.items()}
         recurrent = [part for part in self._originals if isinstance(part, torch.nn.RNNBase)]
         self._recurrent = {names[id(weight)] for part in recurrent for weight in part.parameters()}
-        copied: dict[int, Any] = {}
-        for attempt in (_replica(module, copied), module):
+        for attempt in (_replica(module), module):
             self._module, self._parts = attempt, list(attempt.modules())
             # A tied tensor has one name and several slots.
             self._slots = [
@@ -52,8 +55,7 @@ class Stateless:
             self._fill(dict.fromkeys(tensors))
             if not any(id(array) in names for array in arrays_of(attempt)):
                 break  # Otherwise a closure leads back to the original, whose own tensors must then make way.
-        self._private = set() if self._module is module else set(map(id, copied.values()))
-        self._attributes = Attributes(self._module, self._private)
+        self._attributes = Attributes(self._parts, tensors.values())
 
     def _fill(self, tensors: Mapping[str, Any]) -> None:
         for table, key, name in self._slots:
@@ -88,24 +90,24 @@ class Stateless:
     ) -> Iterator[None]:
         """What a run assigns to the module is undone, or a later run would see values that `probe` made up."""
         with _lock:
-            before, was_fast = self._attributes.snapshot(), mha.get_fastpath_enabled()
+            before, own = self._attributes.snapshot(), {name: table[key] for table, key, name in self._slots}
             try:
-                # With gradients off, attention takes a fast path that gives other values where there is padding.
-                mha.set_fastpath_enabled(False)
                 restore(left or [])
                 self._set(mode, tensors)
                 yield
             finally:
+                self._fill(own)  # A snapshot leaves out a very long table.
                 restore(before)
-                mha.set_fastpath_enabled(was_fast)
 
     def _set(self, mode: Sequence[bool], tensors: Mapping[str, Any]) -> None:
         for part, is_training in zip(self._parts, mode, strict=True):
             vars(part)["training"] = is_training
+            if isinstance(part, torch.nn.TransformerEncoder):  # With gradients off it would give zeros for the padding.
+                vars(part)["use_nested_tensor"] = False
         self._fill(tensors)
 
-    def probe(self, run: Callable[[list[Any]], Any], specs: Sequence[Spec]) -> tuple[Any, bool]:
-        """What `run` gives for made-up tensors, and whether it draws random numbers.
+    def probe(self, run: Callable[[list[Any]], Any], specs: Sequence[Spec], others: Iterable[Any]) -> tuple[Any, bool]:
+        """What `run` gives for made-up tensors, and whether it draws random numbers. `others` are its other arguments.
 
         Tensors without values would do for fewer modules, and could not tell the second.
         """
@@ -117,8 +119,9 @@ class Stateless:
                 return run(tensors), not all(map(torch.equal, before, (each.get_state() for each in generators)))
 
         with _lock:
-            self._attributes = Attributes(self._module, self._private)  # One that was not copied may have changed.
-            with self._attributes.refusing_writes():
+            # A module that could not be copied may have changed.
+            self._attributes = Attributes(self._parts, (*self._module.parameters(), *self._module.buffers()))
+            with self._attributes.refusing_changes(_WRITES), Attributes(others).refusing_changes(_CHANGES_ARGUMENT):
                 try:
                     value, (results, draws) = 0, attempt(0)
                 except Exception:  # Zero is a safe index, but no length and no divisor.
@@ -147,11 +150,8 @@ def _another() -> object:
     return object()
 
 
-def _replica(module: Any, copied: dict[int, Any]) -> Any:
-    """A copy on the same tensors, so that no other thread sees the module with foreign ones. Or else the module.
-
-    `copied` gains the copy of each object, by the original's id.
-    """
+def _replica(module: Any) -> Any:
+    """A copy on the same tensors, so that no other thread sees the module with foreign ones. Or else the module."""
     tensors = {
         id(value): value
         for part in module.modules()
@@ -160,8 +160,7 @@ def _replica(module: Any, copied: dict[int, Any]) -> Any:
         if isinstance(value, torch.Tensor)
     }
     try:
-        copied |= tensors
-        replica = copy.deepcopy(module, copied)
+        replica = copy.deepcopy(module, dict(tensors))
     except Exception:  # It holds a lock or a handle, say.
         return module
     shares = all(id(tensor) in tensors for tensor in (*replica.parameters(), *replica.buffers()))
@@ -204,6 +203,7 @@ class FunctionModule(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._unidev_function, self._unidev_rebuild, self._unidev_paths = function, rebuild, []
+        self._unidev_buffers = buffers
         for at, (path, tensor) in enumerate(tensors.items()):
             owner, names = self, []
             for key in path[:-1]:
@@ -228,15 +228,32 @@ class FunctionModule(torch.nn.Module):
         return tensors
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        outputs, changed = self._unidev_function(self._tensors(), args, kwargs)
-        for at, tensor in changed.items():  # Not in place, since autograd has saved the old one.
-            *owner, name = self._unidev_paths[at]
-            setattr(self.get_submodule(".".join(owner)), name, tensor.detach())
+        tensors = self._tensors()
+        # Autograd saves these, and the module's own may be written next.
+        given = [each.clone() if at in self._unidev_buffers else each for at, each in enumerate(tensors)]
+        outputs, changed = self._unidev_function(given, args, kwargs)
+        for at, value in changed.items():
+            _update(tensors[at], value.detach())
         return outputs
 
     def __reduce__(self) -> Any:
         state = {name: value for name, value in vars(self).items() if not name.startswith(("_unidev", "_compiled"))}
         return *self._unidev_rebuild([tensor.detach() for tensor in self._tensors()]), state
+
+
+def _update(buffer: Any, value: Any) -> None:
+    """Within a backward pass, `checkpoint` runs a module again. A random state that has moved on would change it."""
+    is_fixed = not torch.compiler.is_compiling() and (
+        torch._C._are_functorch_transforms_active()
+        or (torch._C._current_graph_task_id() != -1 and not buffer.is_floating_point())
+    )
+    if not is_fixed:
+        buffer.detach().copy_(value)
+    elif (torch.func.debug_unwrap(value) != torch.func.debug_unwrap(buffer)).any():
+        raise RuntimeError(
+            "this model changes its state, as dropout and BatchNorm do in training, which cannot be kept under "
+            "torch.func or torch.utils.checkpoint; put the model in eval mode, or use JAX's own transform inside it"
+        )
 
 
 def _free_name(owner: Any, name: str, reusable: Mapping[str, Any]) -> str:

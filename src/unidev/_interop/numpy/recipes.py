@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 
 from unidev._array.array import UniArray
+from unidev._array.checks import can_check
 from unidev._array.conversion import asarray
 from unidev._array.operands import choose_device
 from unidev._core.dtypes import IS_SUPPORTED, kind_rank
@@ -70,10 +71,11 @@ def as_wide_as_asked(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        dtype = kwargs.get("dtype")
-        asked = [x.dtype for x in args if isinstance(x, np.generic)] if dtype is None else [np.dtype(dtype)]
-        like = next(wrapped_in(args), None)
-        if like is None or like._device.abilities().narrower.keys().isdisjoint(asked):
+        given, dtype = (*args, *kwargs.values()), kwargs.get("dtype")
+        asked = [x.dtype for x in given if isinstance(x, np.generic)] if dtype is None else [np.dtype(dtype)]
+        arrays = list(wrapped_in(given)) if asked else []
+        like = next((x for x in arrays if x._device.abilities().narrower.keys() & asked), None)
+        if like is None or not all(map(can_check, arrays)):
             return function(*args, **kwargs)
         with _widening(like, args, kwargs):
             result = function(*args, **kwargs)
