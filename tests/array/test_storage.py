@@ -230,7 +230,16 @@ def test_objects_that_were_stored_under_private_paths_open():
 
 
 @pytest.mark.parametrize(
-    "damage", [{"byteorder": "littlf"}, {"byteorder": None}, {"axes": (0, 0)}, {"shape": (-2, -3)}]
+    "damage",
+    [
+        {"byteorder": "littlf"},
+        {"byteorder": None},
+        {"axes": (0, 0)},
+        {"shape": (-2, -3)},
+        {"shape": None},
+        {"dtype": "floau32"},
+        {"device": 1},
+    ],
 )
 def test_a_damaged_header_is_refused(damage):
     header, data = dump(ud.asarray(SMALL))

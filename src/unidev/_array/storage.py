@@ -9,7 +9,7 @@ import numpy as np
 
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._backends.registry import host_device, resolve_device
-from unidev._core.dtypes import DType, as_dtype
+from unidev._core.dtypes import NAMES, DType, as_dtype
 from unidev._core.errors import warn
 from unidev._exchange.to import moved
 from unidev._exchange.wrapper import wrap
@@ -35,11 +35,13 @@ def dump(array: Any) -> tuple[dict[str, Any], np.ndarray[Any, Any]]:
 
 def load(header: dict[str, Any], data: Any) -> Any:
     """Older pickles name this function by this path."""
-    if header["version"] != VERSION:
+    if header.get("version", VERSION) != VERSION:
         raise pickle.UnpicklingError(
             f"this array is stored in format {header['version']!r}, and this unidev reads format {VERSION}; "
             "upgrade unidev"
         )
+    if not _is_whole(header):
+        raise pickle.UnpicklingError(f"the header of a stored array is damaged: {header}")
     host = _elements(header, memoryview(data))
     device = _usable_device(header["device"], host.dtype)
     # An array that took assignments still does, even if its bytes arrive read-only. JAX's did, on read-only memory.
@@ -48,11 +50,19 @@ def load(header: dict[str, Any], data: Any) -> Any:
     return moved(wrap(host, host_device()), device.public, copy=keep_writable or None)
 
 
+def _is_whole(header: dict[str, Any]) -> bool:
+    try:
+        shape, axes, order = header["shape"], header["axes"], header["byteorder"]
+        is_shape = all(type(length) is int and length >= 0 for length in shape)
+        has_fields = {"version", "readonly"} <= header.keys() and type(header["device"]) is str
+        is_known = header["dtype"] in NAMES and order in ("little", "big")
+        return has_fields and is_known and is_shape and sorted(axes) == list(range(len(shape)))
+    except (KeyError, TypeError):
+        return False
+
+
 def _elements(header: dict[str, Any], data: memoryview) -> np.ndarray[Any, Any]:
     dtype, shape, axes = as_dtype(header["dtype"]), header["shape"], header["axes"]
-    is_shape = all(type(length) is int and length >= 0 for length in shape)
-    if header["byteorder"] not in ("little", "big") or not is_shape or sorted(axes) != list(range(len(shape))):
-        raise pickle.UnpicklingError(f"the header of a stored array is damaged: {header}")
     expected = math.prod(shape) * dtype.itemsize
     if data.nbytes != expected:
         raise pickle.UnpicklingError(
