@@ -419,6 +419,15 @@ def test_batched_copies_of_every_size_and_layout(ends):
         assert_same(copy, value.astype("float32") if value.dtype == "int16" else value)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
+def test_a_container_in_two_places_stays_one():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Sequential(*[nnx.Linear(2, 2, rngs=nnx.Rngs(0))] * 2)
+    for moved in (ud.to(model, "jax", copy=True), ud.to(ud.to(model, "numpy"), "jax")):
+        assert moved.layers[0] is moved.layers[1] is not model.layers[0]
+        assert len(jax.tree.leaves(nnx.state(moved))) == 2
+
+
 class TestUnderTorchsTransforms:
     def test_it_stays_in_the_graph_within_torch(self):
         def cast(tree):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import operator
 from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
@@ -60,17 +61,20 @@ class Tree:
 
     def rebuilt(self, leaves: Sequence[Any], fresh: bool = False) -> Any:
         """The tree with other leaves. A container in which nothing changes is kept, unless `fresh` and mutable."""
-        return _built(self._root, leaves, fresh)
+        return _built(self._root, leaves, fresh, {})
 
 
-def _built(part: Any, leaves: Sequence[Any], fresh: bool) -> Any:
+def _built(part: Any, leaves: Sequence[Any], fresh: bool, made: dict[int, tuple[list[Any], Any]]) -> Any:
+    """`made` has the children and the result for each container so far: one that stands in two places stays one."""
     if type(part) is int:
         return leaves[part]
     item, children, parts, rebuild = part
-    new = [leaves[each] if type(each) is int else _built(each, leaves, fresh) for each in parts]
-    if any(a is not b for a, b in zip(new, children, strict=True)) or (fresh and _is_mutable(item)):
-        return rebuild(new)
-    return item
+    new = [leaves[each] if type(each) is int else _built(each, leaves, fresh, made) for each in parts]
+    if all(map(operator.is_, new, children)) and not (fresh and _is_mutable(item)):
+        return item
+    if id(item) not in made or not all(map(operator.is_, new, made[id(item)][0])):
+        made[id(item)] = new, rebuild(new)
+    return made[id(item)][1]
 
 
 def _is_mutable(container: Any) -> bool:
