@@ -290,3 +290,15 @@ def test_a_warp_kernel_fills_a_jax_backed_array(device):
 def test_a_shape_that_warp_lacks_is_refused(ndim):
     with pytest.raises(ud.UnsupportedTypeError, match=rf"x\['step'\]: .*1 to 4 dimensions.*has {ndim}"):
         ud.to({"step": np.zeros((1,) * ndim)}, "warp")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("warp"), reason="needs warp-lang")
+def test_a_view_of_a_warp_array_is_known_for_the_same_memory():
+    original = make(VALUES, "jax:cpu")
+    with ud.borrow(original, "warp") as array:
+        assert ud.asarray(array.flatten()[1:3]).readonly
+    own, weight = importlib.import_module("warp").ones(4, device="cpu"), torch.ones(4, requires_grad=True)
+    total = (ud.to(own, "torch") * weight).sum()
+    ud.asarray(own[:2])[...] = 7
+    with pytest.raises(RuntimeError, match="inplace"):
+        total.backward()

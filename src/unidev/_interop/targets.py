@@ -28,6 +28,9 @@ from unidev._exchange.handover import foresee, hand_over
 from unidev._exchange.to import optional_dtype
 from unidev._exchange.wrapper import Wrapper, unwrap, unwrap_announced, wrap
 
+# An array may be its own base.
+_MOST_BASES = 10_000
+
 
 def register_target(
     name: str,
@@ -199,7 +202,7 @@ class RegisteredTarget(Byway):
             if copy is False and not shares:
                 raise CopyNeededError(f"copy=False, but the from_dlpack of the target {self.name!r} makes a copy")
         if shares and loan is not None:
-            known = anchored(array, _Known())
+            known = anchored(self._root_of(array), _Known())
             known.loan, known.extent = offer.loan, device.backend.layout(native, device).extent()
         try:
             yield array
@@ -222,12 +225,21 @@ class RegisteredTarget(Byway):
             )
         return ask_dlpack(producer, None, copy)
 
+    def _root_of(self, array: Any) -> Any:
+        """The array of which this is a view, by the attribute that NumPy, torch or Warp has for it."""
+        for _ in range(_MOST_BASES):
+            bases = [base for name in ("base", "_base", "_ref") if self.owns(base := getattr(array, name, None))]
+            if not bases:
+                break
+            array = bases[0]
+        return array
+
     def read(self, array: Any, copy: bool | None) -> Any:
         """A backend's array on the same memory."""
         layout, tensor, ordered = self._exported(array, copy)
         if tensor.copied and copy is False:
             raise CopyNeededError(f"a {self.name} array gives its values only as a copy; work on one, from asarray(x)")
-        found = anchored(array, _Known()).memory_at(layout)
+        found = anchored(self._root_of(array), _Known()).memory_at(layout)
         # A legacy capsule cannot say whether it may be written, but the registration has.
         layout.readonly = self._abilities.immutable or (layout.readonly and not tensor.is_legacy)
         keeper: object
