@@ -141,3 +141,11 @@ def test_a_cuda_aware_mpi_may_touch_the_memory_at_once(mpi_buffer, write):
     assert outcomes(lambda: attempt("bare")) == [wrong] * 3
     assert outcomes(lambda: attempt("wrapped")) == [right] * 3
     assert outcomes(lambda: attempt("borrowed")) == [right] * 3
+
+
+def test_a_receive_changes_no_jax_array_that_shared_the_memory(mpi_buffer):
+    x = ud.asarray(make(VALUES, "torch:cpu"))
+    in_jax = x.to_device("jax:cpu")
+    np.frombuffer(mpi_buffer(x, write=True), "float32")[...] = 7
+    assert_same(x.native, np.full_like(VALUES, 7))
+    assert_same(in_jax.native, VALUES)

@@ -5,6 +5,7 @@ import functools
 import sys
 from typing import Any
 
+from unidev._array.native_operators import needs_watching, prepare_native_write
 from unidev._core.errors import CopyNeededError, ExchangeError
 from unidev._exchange.export import lend_capsule
 from unidev._exchange.lending import is_readonly
@@ -42,6 +43,8 @@ def capsule_for(array: Wrapper, max_version: tuple[int, int] | None) -> Any:
         )
     if max_version is None and is_readonly(native, device):
         raise ExchangeError("this array is read-only, and only mpi4py 4 or later can be told so")
+    if array._view is None and not is_readonly(native, device) and needs_watching(array, array.backend):
+        prepare_native_write(array, array.backend, "MPI")  # It does not say whether it sends or receives.
     stream = device.current_stream()
     try:
         why_copied(array, False)
