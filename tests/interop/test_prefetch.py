@@ -276,3 +276,12 @@ def test_closing_wakes_a_thread_that_waits_for_an_item():
     waiter.join(30)
     gate.set()
     assert results == ["ended"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:")
+def test_a_loader_with_persistent_workers_can_be_started_again():
+    loader = torch.utils.data.DataLoader(range(8), num_workers=1, persistent_workers=True)
+    first = ud.prefetch(loader, "numpy")
+    next(first)
+    assert [item.item() for item in ud.prefetch(loader, "numpy")] == list(range(8))
+    assert list(first) == []

@@ -6,7 +6,7 @@ import operator
 import queue
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from unidev._backends.registry import host_device, resolve_device
@@ -20,6 +20,8 @@ from unidev._interop.thread_settings import settings_of_this_thread
 
 # A source that takes longer over an item is left to finish it, and is released then.
 _SECONDS_TO_STOP = 2
+# A DataLoader with persistent workers restarts its one iterator, so the last thread that read it must end first.
+_closers: weakref.WeakKeyDictionary[Any, Callable[[], object]] = weakref.WeakKeyDictionary()
 
 
 def prefetch(iterable: Iterable[Any], target: Any, *, depth: int = 2, dtype: Any = None) -> Iterator[Any]:
@@ -34,8 +36,14 @@ def prefetch(iterable: Iterable[Any], target: Any, *, depth: int = 2, dtype: Any
     DTypeRule(dtype)  # A wrong argument raises here, and not in the loop.
     if route_named(target) is None:
         resolve_device(target, host_device())
+    has_one_iterator = getattr(iterable, "persistent_workers", False)
+    if has_one_iterator and iterable in _closers:
+        _closers[iterable]()
     # A DataLoader starts its workers now: they would end with the thread that started them.
-    return _Prefetcher(_Reader(iter(iterable), target, dtype, operator.index(depth)))
+    prefetcher = _Prefetcher(_Reader(iter(iterable), target, dtype, operator.index(depth)))
+    if has_one_iterator:
+        _closers[iterable] = prefetcher.close
+    return prefetcher
 
 
 class _Reader:
