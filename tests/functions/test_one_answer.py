@@ -255,3 +255,8 @@ def test_the_norm_of_no_elements_is_zero(device, shape):
 @pytest.mark.parametrize("name", ["ifft", "ifftn", "ihfft"])
 def test_an_inverse_transform_has_no_pending_conjugation(name):
     assert not getattr(ud.fft, name)(make(np.eye(3), "torch:cpu")).native.is_conj()
+
+
+@pytest.mark.parametrize("function", [np.rint, np.fabs])
+def test_a_large_integer_keeps_its_digits_as_a_float(device, function, x64):
+    assert_same(function(wrapped([123456789], device, "int32")).native, np.float64([123456789]))

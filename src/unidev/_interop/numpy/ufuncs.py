@@ -25,6 +25,7 @@ from unidev._interop.numpy.arguments import (
     deliver,
     flat,
     floating,
+    inexact,
     placed,
     values_for,
     writable,
@@ -114,8 +115,8 @@ def _divmod(x: UniArray, y: UniArray) -> Any:
 UFUNCS: dict[np.ufunc, _Function] = {
     ufunc: getattr(xp, name) for name in xp.__all__ if isinstance(ufunc := getattr(np, name, None), np.ufunc)
 }
-UFUNCS[np.rint] = lambda x: xp.round(floating(x))
-UFUNCS[np.fabs] = lambda x: xp.abs(floating(x))
+UFUNCS[np.rint] = lambda x: xp.round(inexact(asarray(x)))
+UFUNCS[np.fabs] = lambda x: xp.abs(inexact(asarray(x)))
 UFUNCS[np.fmax] = lambda x, y: xp.where((x >= y) | (y != y), x, y)
 UFUNCS[np.fmin] = lambda x, y: xp.where((x <= y) | (y != y), x, y)
 UFUNCS[np.deg2rad] = UFUNCS[np.radians] = lambda x: floating(x) * (np.pi / 180)
