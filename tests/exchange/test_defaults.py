@@ -410,3 +410,41 @@ def test_a_view_of_a_copy_that_jax_was_given_outlives_its_donation():
     view = ud.to(given, "numpy")
     jax.jit(lambda x: x + 1, donate_argnums=0)(given).block_until_ready()
     assert (view == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda x: ud.asarray(x, device="jax:cpu"),
+        lambda x: ud.to(x, "jax:cpu", copy=False),
+        lambda x: ud.to(x, "numpy"),
+        lambda x: jax.numpy.from_dlpack(ud.asarray(x)),
+    ],
+)
+def test_a_host_tensor_cannot_grow_under_a_share(share, dtype):
+    for x in (make(np.ones(64), "torch:cpu", dtype), (ud.ones(64, dtype=dtype, device="torch:cpu") * 1).native):
+        ud.to(x, "jax:cpu")
+        view = share(x.resize_(128).fill_(1))  # A copy has left it free to grow.
+        with pytest.raises(RuntimeError, match="not resizable"):
+            x.resize_(2**20)
+        assert float(view.sum()) == 128
+
+
+def test_a_batch_for_a_bare_jax_meets_sharded_weights():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",))
+    weights = jax.device_put(np.ones(16, "f"), jax.NamedSharding(mesh, jax.P("rows")))
+    for batch in (np.ones(16, "f"), torch.ones(16)):
+        assert jax.jit(jax.numpy.add)(weights, ud.to(batch, "jax")).tolist() == [2] * 16
+    with pytest.raises(ud.NarrowingError, match="300"):
+        ud.to((weights * 300).astype("int32"), "jax", dtype="int8")
+
+
+def test_a_transpose_for_a_bare_jax_keeps_its_values():
+    values = np.arange(48, dtype="float32").reshape(3, 16)
+    x = make(values, "torch:cpu").T
+    with ud.borrow(x, "jax") as borrowed:
+        assert_same(borrowed + 0, values.T)
+    assert_same(ud.to(x, "jax", copy=False) + 0, values.T)
+    assert_same(ud.to(ud.asarray(x) + 0, "jax") + 0, values.T)
+    assert_same(ud.runs_on("jax", copy=False)(lambda x: x + 0)(x), values.T)

@@ -527,3 +527,22 @@ def on_one_gpu():
 
     for copy in (None, False):
         assert outcomes(functools.partial(attempt, copy)) == [(True, GRID.size, copy is False)] * 3
+
+
+def check_a_write_to_a_wrapped_dtensor_changes_no_jax_array():
+    array = spread()
+    with pytest.raises(ud.ReadOnlyError):
+        ud.asarray(ud.to(array, "torch", copy=False)).__iadd__(1)
+    assert_holds(array, GRID)
+    tensor = distributed().clone()
+    share = ud.to(tensor, "jax", copy=False)
+    ud.asarray(tensor).__iadd__(1)
+    assert share.is_deleted()
+    assert_holds(tensor, GRID + 1)
+
+
+def check_a_cast_within_a_framework_never_wraps():
+    values = GRID.astype("int32") + 300
+    for array, target in ((spread(values), "jax"), (distributed(values), "torch")):
+        with pytest.raises(ud.NarrowingError, match="does not fit"):
+            ud.to(array, target, dtype="int8")

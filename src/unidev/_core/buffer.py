@@ -56,6 +56,8 @@ class Buffer:
     home_waits = False
     # For an owner that never names its streams: the stand-in for all of them.
     hidden_stream: Stream | None = None
+    # For an owner that may move host memory: given a keeper, it forbids that from then on.
+    hold_in_place: Callable[[Any], None] | None = None
     # While a download or another process may be filling the memory: a weak reference to what must precede a use.
     arriving: Callable[[], Callable[[], None] | None] | None = None
 

@@ -21,6 +21,8 @@ class Loan:
         self.buffer = buffer
         self.keeper = keeper
         self.readonly = readonly
+        if buffer.hold_in_place is not None:
+            buffer.hold_in_place(keeper)
 
     def is_open_on(self, stream: Stream) -> bool:
         return stream is self.buffer.home

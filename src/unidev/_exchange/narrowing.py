@@ -34,7 +34,7 @@ def require_integers_fit(native: Any, origin: BackendDevice, dtype: DType) -> No
     own = backend.dtype_of(native)
     if kind_rank(own) != 1 or kind_rank(dtype) != 1 or np.can_cast(own, dtype) or 0 in native.shape:
         return
-    if origin.ordinal is None and backend.has_memory(native) and not origin.sharded:
+    if origin.ordinal is None and backend.has_memory(native):
         fault = _first_loss(host_values(native, origin, backend.layout(native, origin)), dtype, False)
         if fault is not None:
             raise NarrowingError(f"{fault}; choose a wider dtype=, or cast with the array's own framework to wrap it")

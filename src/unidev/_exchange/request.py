@@ -129,8 +129,10 @@ class Request:
         if not self.rule:
             return None
         dtype = self.rule(origin.backend.dtype_of(native))
-        if dtype is not None and dtype.kind in "iu" and not _hides_memory(native, origin):
-            require_integers_fit(native, origin, dtype)
+        if dtype is not None and dtype.kind in "iu":
+            for part, device in map(origin.backend.admit, origin.backend.local_parts(native)):
+                if not _hides_memory(part, device):
+                    require_integers_fit(part, device, dtype)
         return dtype
 
     def native_to(self, native: Any, origin: BackendDevice, private: bool = False) -> Any:

@@ -86,7 +86,7 @@ class JaxBackend(Backend):
             self, f"jax:{kind}:{number}", device, lambda: wide if x64.value else narrow, lambda: stream
         )
         backend_device.constant_buffer = _own_buffer(stream)
-        backend_device.draws_work = ordinal is None and self.count("cuda") > 0
+        backend_device.draws_work = ordinal is None and (self.count("cuda") > 0 or jax.device_count("cpu") > 1)
         if ordinal is not None:
             # Ordering the compute stream would not do: JAX's downloads and exports follow only an array's definition.
             backend_device.entry_stream = stream_at(device.get_stream_for_external_ready_events(), ordinal)
@@ -150,6 +150,10 @@ class JaxBackend(Backend):
 
     def has_memory(self, native: Any) -> bool:
         return not isinstance(native, Tracer)
+
+    def local_parts(self, native: Any) -> list[Any]:
+        is_whole = self.is_traced(native) or len(native.sharding.device_set) == 1
+        return [native] if is_whole else [shard.data for shard in native.addressable_shards]
 
     def split_tree(self, node: Any) -> Node | None:
         root = iter([False])  # Only the first object that JAX asks about is looked into.
@@ -302,7 +306,11 @@ class JaxBackend(Backend):
 
     def left_unplaced(self, native: Any, device: BackendDevice) -> Any:
         """JAX runs a computation where its committed arguments are, and commits every import."""
-        return _recommitted(native, False, takes_over=True)
+        if native.ndim > 1 and not self.layout(native, device).is_row_major():
+            return native  # JAX reads any uncommitted array as row-major.
+        alias = _recommitted(native, False, takes_over=True)
+        alias._unidev_import = native  # The checking mode watches a share for as long as this lives.
+        return alias
 
     def anchored(self, native: Any, device: BackendDevice) -> Any:
         if not device.draws_work or native.committed:

@@ -72,7 +72,7 @@ class BackendDevice:
         self.entry_stream: Stream | None = None
         # For an immutable framework: stands for all its own memory, which needs no order.
         self.constant_buffer: Buffer | None = None
-        # Whether an array that is put here by default would draw a computation off the GPU; see `left_unplaced`.
+        # Whether an array that is put here by default would draw a computation off other devices; see `left_unplaced`.
         self.draws_work = False
         self.array_type = backend.array_type
         # True for the device of arrays that span several.
@@ -182,6 +182,10 @@ class Backend(ABC):
     def identity(self, native: Any) -> Hashable:
         """Equal for two arrays that are the same elements, as tied weights are. It holds while both are alive."""
         return id(native)
+
+    def local_parts(self, native: Any) -> list[Any]:
+        """The arrays on one device each that hold this process's share of the values."""
+        return [native]
 
     def detached(self, native: Any) -> Any:
         """`native` in a form whose writes the framework does not follow."""

@@ -49,7 +49,7 @@ _import_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 def _new_buffer(tensor: Any, device: BackendDevice, stream: Stream) -> Buffer:
     """The allocator knows on which stream it made a block, and spares it for any other that it is told of. Hot path."""
     if stream is HOST:
-        return Buffer(HOST)
+        return moves.host_buffer()
     if stream is not device.current_stream():  # It might not outlive the block, as `record_stream` needs.
         buffer = Buffer(None)
         buffer.observe(stream)
@@ -189,6 +189,9 @@ class TorchBackend(Backend):
             pass
         return id(native)
 
+    def local_parts(self, native: Any) -> list[Any]:
+        return [_local(native)]
+
     def detached(self, native: Any) -> Any:
         return native.detach()
 
@@ -277,16 +280,17 @@ class TorchBackend(Backend):
 
     def find(self, native: Any) -> Buffer | Loan | None:
         try:
-            return _found_on(native.untyped_storage())  # type: ignore[no-any-return]
+            return _found_on(_local(native).untyped_storage())  # type: ignore[no-any-return]
         except RuntimeError:  # The wrappers of torch.func have no storage.
             return None
 
     def attach(self, native: Any, device: BackendDevice, stream: Stream, is_home: bool = False) -> Buffer:
+        native = _local(native)
         try:
             notes = native.untyped_storage().__dict__
         except RuntimeError:
             return Buffer(stream)
-        is_known = (is_home and stream._thread is None) or type(native) not in _REAL_TENSORS
+        is_known = (is_home and stream._thread is None and stream is not HOST) or type(native) not in _REAL_TENSORS
         buffer = Buffer(stream) if is_known else _new_buffer(native, device, stream)
         return notes.setdefault("_unidev", buffer)  # type: ignore[no-any-return]
 
@@ -358,9 +362,18 @@ def _check_device(device: Any) -> None:
         raise UnsupportedTypeError(f"unidev does not support torch's device {device}; pass x.cpu()")
 
 
+def _is_distributed(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _local(tensor: Any) -> Any:
+    """The tensor whose memory an operation on this one reads and writes."""
+    return tensor._local_tensor if type(tensor) is not Tensor and _is_distributed(tensor) else tensor
+
+
 def _address_in_subclass(tensor: Any) -> int:
     """One that only wraps other tensors counts its offset from address 0. A compiler's stand-in warns if asked."""
-    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+    if _is_distributed(tensor):
         raise ExchangeError(
             "this is a DTensor, whose values lie on several ranks; pass x.full_tensor() or x.to_local()"
         )

@@ -10,11 +10,15 @@ import torch
 
 from unidev._backends.registry import backend_named
 from unidev._backends.torch.compiler import Uncompiled, trace_instead
+from unidev._backends.torch.versions import Keeper
 from unidev._core import hooks
 from unidev._core.buffer import Buffer
+from unidev._core.cuda.streams import HOST
 from unidev._core.loan import Loan
 
 _MOVES = "following a wrapped tensor to other memory"
+# `set_`, unwatched.
+_set = torch._C.TensorBase.set_
 
 
 def _keeping_old_memory(move: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,6 +34,19 @@ def _keeping_old_memory(move: Callable[..., Any]) -> Callable[..., Any]:
         return move(storage, *args, **kwargs)
 
     return moved
+
+
+def host_buffer() -> Buffer:
+    buffer = Buffer(HOST)
+    buffer.hold_in_place = _forbid_resizing
+    return buffer
+
+
+def _forbid_resizing(keeper: Any) -> None:
+    """Growing would free the lent memory. Only `numpy()` can forbid that. Hot path."""
+    if type(keeper) is Keeper and keeper.storage.resizable():  # With any other, the memory stays in its framework.
+        with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+            _set(torch.empty(0, dtype=torch.uint8, device="cpu"), keeper.storage).numpy()
 
 
 def _install() -> None:

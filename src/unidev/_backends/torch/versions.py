@@ -12,7 +12,7 @@ _NO_MEMORY = torch.empty(0, device="cpu")
 _set_data = torch._C.TensorBase.__dict__["data"].__set__
 
 
-class _Keeper:
+class Keeper:
     """Keeps a tensor's memory. It has the storage too, because `set_` and `data =` give a tensor another one."""
 
     __slots__ = ("__weakref__", "storage", "tensor")
@@ -28,7 +28,7 @@ class _Version(WriteListener):
     def before_write(self) -> bool:
         holder = self()
         if holder is not None:
-            increment_version(holder.tensor if type(holder) is _Keeper else holder)
+            increment_version(holder.tensor if type(holder) is Keeper else holder)
         return holder is not None
 
 
@@ -40,7 +40,7 @@ def keeper_of(tensor: Any, storage: Any, buffer: Buffer) -> object:
     listener = buffer.listeners.get(id(base))
     keeper = None if listener is None else listener()
     if keeper is None:
-        keeper = _Keeper()
+        keeper = Keeper()
         keeper.tensor, keeper.storage = base, storage
         buffer.listen(id(base), _Version(keeper))
     return keeper
