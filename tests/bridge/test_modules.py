@@ -282,6 +282,17 @@ def test_a_lazy_hook_and_a_cache_in_slots_are_forgotten(place, can_be_copied):
     assert (module.note.value, module.inner._forward_hooks) == (None, {})
 
 
+def test_a_module_may_hold_unidevs_own_arrays_and_functions(place):
+    module = torch.nn.Identity()
+    module.scale = ud.asarray(torch.full((4,), 2.0, device=place))
+    module.twice = ud.agnostic(lambda x: x * 2)
+    module.register_forward_hook(lambda module, _, y: module.twice(y) * ud.to(module.scale, "torch"))
+    module.register_buffer("anchor", torch.zeros(1, device=place))
+    apply, params, state = ud.as_jax(module)
+    assert_same(apply(params, state, jnp.asarray(X))[0], X * 4)
+    assert_same((module.scale + 1).native, np.float32([3] * 4))
+
+
 def test_padded_attention_is_the_same_with_and_without_a_gradient(place):
     layer = torch.nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
     module, padding = torch.nn.TransformerEncoder(layer, 1).eval(), np.arange(4) >= np.array([[4], [2]])

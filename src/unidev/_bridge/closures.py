@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from unidev._backends.protocol.backend import Backend
 from unidev._backends.protocol.transforms import Memo, transforms_of
 from unidev._backends.registry import backend_of_type
-from unidev._core.trees import ATOMS
+from unidev._core.trees import ATOMS, slots_of
 from unidev._exchange.wrapper import Wrapper, inspected_native
 
 # A fingerprint of each array and number, by the names that lead to it.
@@ -250,16 +250,10 @@ def _members(item: Any) -> list[tuple[Any, Any]]:
     methods = [(name, getattr(type(item), name, None)) for name in ("__call__", "forward")]
     return [
         *getattr(item, "__dict__", {}).items(),
-        *((name, getattr(item, name, None)) for name in _slots_of(type(item))),
+        *((name, getattr(item, name, None)) for name in slots_of(type(item))),
         *(pair for pair in methods if isinstance(pair[1], FunctionType)),
         ("_class", None if _is_library(type(item).__module__) else type(item)),
     ]
-
-
-def _slots_of(kind: type) -> list[str]:
-    """With those of its bases, and under their mangled names."""
-    members = [vars(cls) for cls in kind.__mro__ if "__slots__" in vars(cls)]
-    return [name for each in members for name, member in each.items() if type(member) is MemberDescriptorType]
 
 
 # Packages whose own objects and functions lead far, and to nobody's weights.

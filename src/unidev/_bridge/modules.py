@@ -205,7 +205,7 @@ def as_torch(function: Callable[..., Any], params: Any) -> Any:
         raise TypeError(f"as_torch takes a function and then its parameters, not a {type(function).__name__} first")
     jax, _ = backend_named("jax"), backend_named("torch")
     from unidev._backends.jax.models import rebuilt
-    from unidev._backends.torch.modules import FunctionModule
+    from unidev._backends.torch.function_module import FunctionModule
 
     _refuse_shared_variables(params)
     template, arrays = templates.cut_out(params, lambda leaf: None if as_array(leaf, jax) is None else leaf)

@@ -6,6 +6,7 @@ import functools
 import operator
 from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from types import MemberDescriptorType
 from typing import Any, TypeAlias
 
 MOST_NESTING = 64
@@ -172,6 +173,12 @@ def _dataclass_like(original: Any, names: list[str], values: list[Any]) -> Any:
         if isinstance(getattr(type(original), name, None), functools.cached_property):
             del vars(result)[name]  # It was computed from the old values.
     return result
+
+
+def slots_of(kind: type) -> list[str]:
+    """With those of its bases, and under their mangled names."""
+    members = [vars(cls) for cls in kind.__mro__ if "__slots__" in vars(cls)]
+    return [name for each in members for name, member in each.items() if type(member) is MemberDescriptorType]
 
 
 def spelled(root: str, path: Path) -> str:

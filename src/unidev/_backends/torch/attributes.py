@@ -1,7 +1,6 @@
 """What an `nn.Module` or its arguments hold beside parameters and buffers, and how a run's changes to it are undone."""
 
 import contextlib
-import copyreg
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,6 +9,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from unidev._core.device import BACKEND_NAMES
+from unidev._core.trees import slots_of
+
 # Each container, with its items.
 Snapshot: TypeAlias = list[tuple[Any, Any]]
 
@@ -17,6 +19,7 @@ Snapshot: TypeAlias = list[tuple[Any, Any]]
 _MOST_ITEMS = 2_000
 # A larger tensor is not copied in case it is written, which could use up the memory.
 _MOST_SPARE_ELEMENTS = 2**26
+_LIBRARIES = frozenset((*sys.stdlib_module_names, *BACKEND_NAMES, "jaxlib", "numba", "unidev", "warp"))
 _ABSENT = object()
 
 
@@ -24,7 +27,7 @@ class _Slots:
     """The slots of an object, as much like a dict as `restore` needs."""
 
     def __init__(self, owner: object) -> None:
-        self._owner, self._names = owner, copyreg._slotnames(type(owner))  # type: ignore[attr-defined]
+        self._owner, self._names = owner, slots_of(type(owner))
 
     def keys(self) -> set[str]:
         return {name for name in self._names if hasattr(self._owner, name)}
@@ -42,9 +45,9 @@ class _Slots:
 
 
 def _may_hold_a_cache(item: Any) -> bool:
-    """Not code, nor an object of the standard library's such as a lock or a logger."""
-    is_standard = type(item).__module__.partition(".")[0] in sys.stdlib_module_names
-    return not (is_standard or isinstance(item, type)) or isinstance(item, SimpleNamespace)
+    """Not code, whose caches hold what it has compiled, nor a lock, a logger or an array."""
+    is_plain = not callable(item) and type(item).__module__.partition(".")[0] not in _LIBRARIES
+    return is_plain or isinstance(item, torch.nn.Module | SimpleNamespace)
 
 
 class Attributes:

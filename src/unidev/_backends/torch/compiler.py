@@ -1,4 +1,4 @@
-"""Steers `torch.compile`'s tracer, Dynamo, through its private parts. Importing this does not import torch."""
+"""Steers torch's tracers, above all `torch.compile`'s, through their private parts. It does not import torch."""
 
 import inspect
 import sys
