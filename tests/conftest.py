@@ -46,6 +46,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _jax_on_the_host_unless_marked(request):
+    """A test without the marker `gpu` means the host where it names no device, and so do the programs it starts."""
+    if request.node.get_closest_marker("gpu") or not has_gpu():
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_PLATFORMS", "cpu")
+        jax.config.update("jax_default_device", jax.devices("cpu")[0])
+        yield
+        jax.config.update("jax_default_device", None)
+
+
 @pytest.fixture(params=HOST_DEVICES)
 def host_device(request):
     return request.param

@@ -27,6 +27,7 @@ class _Transfer:
 
     def __init__(self, stream: Stream, buffer: Buffer, keep: object, last_step: Callable[[], object]) -> None:
         self._stream, self._buffer, self._keep, self._last_step = stream, buffer, keep, last_step
+        self._runtime = runtime.current
         try:
             self._event = mark(stream)
         finally:
@@ -40,7 +41,7 @@ class _Transfer:
 
     def __del__(self) -> None:
         event, self._event = self._event, None
-        if event is not None and runtime.current is not None:
+        if event is not None and runtime.current is self._runtime:
             self._last_step()
             return_event(event, self._stream)
 

@@ -23,6 +23,7 @@ from tests.support.simulated.immutable import ImmutableFramework
 from tests.support.simulated.mutable import CuPyArray, MutableFramework, TorchArray
 from unidev._backends import registry
 from unidev._backends.jax import memory as jax_backend
+from unidev._backends.jax import pool as jax_pool
 from unidev._backends.protocol.indexing import indexing_of
 from unidev._backends.protocol.transforms import Transforms
 from unidev._bridge import call, dispatch, eager
@@ -86,6 +87,7 @@ def simulation(public_routes=False):
         simulated = runtime.Runtime(sim.driver)
         simulated.observers = runtime.current.observers
         patch.setattr(runtime, "current", simulated)
+        patch.setattr(jax_pool, "_started_gpus", list)  # Those of the real JAX.
         for module, name, value in sim.jax.patches(public_routes):
             patch.setattr(module, name, value)
         for state in (registry.backend_of_type, registry.host_device().targets, indexing_of, _namespaces):
