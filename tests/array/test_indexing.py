@@ -215,3 +215,9 @@ def test_a_read_only_array_refuses_assignment():
             with pytest.raises(ValueError, match="read-only"):
                 view[key] = 9
     assert values.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("key", [[], CUBE < 0, False, s_[1:1]], ids=["list", "mask", "false", "slice"])
+def test_an_empty_selection_stays_off_jaxs_default_device(key):
+    x = ud.asarray(CUBE, device="jax:cpu:1")
+    assert x[key].device == x[key].copy().device == "jax:cpu:1"

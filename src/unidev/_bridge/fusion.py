@@ -132,7 +132,7 @@ class _Fused:
         device = jax.device("cpu", 0) if home.ordinal is None else jax.device("cuda", home.ordinal)
         self._foreign = foreign = fusion.ForAnother(self._trace, model, device)
         self._function = Function(
-            lambda *arrays: foreign.call(list(arrays)), body_target("jax"), Options(copy=False), True
+            lambda *arrays: foreign.call(list(arrays)), body_target(device.public), Options(copy=False), True
         )
         self._function.name, self._function.gives_new_arrays = self._name, True
         self._alignment, self._follows = device.abilities().alignment, transforms_of(home.backend).follows

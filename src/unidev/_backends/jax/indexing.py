@@ -49,8 +49,9 @@ class _Program:
                 free = jax.sharding.auto_axes(lambda x, *rest: function(x, plan, *rest), out_sharding=spec)
                 return free(array, *operands)
 
-        self._keeping = jax.jit(program, static_argnums=1)
-        self._donating = jax.jit(program, static_argnums=1, donate_argnums=0)
+        # An empty result uses no argument, and would go to the default device if `jit` dropped them.
+        self._keeping = jax.jit(program, static_argnums=1, keep_unused=True)
+        self._donating = jax.jit(program, static_argnums=1, donate_argnums=0, keep_unused=True)
 
     def __call__(self, array: Any, plan: Any, *operands: Any, reuse: bool = False) -> Any:
         # An array made while x64 was on keeps its width.
