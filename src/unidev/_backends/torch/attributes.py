@@ -12,8 +12,8 @@ import torch
 from unidev._core.device import BACKEND_NAMES
 from unidev._core.trees import slots_of
 
-# Each container, with its items.
-Snapshot: TypeAlias = list[tuple[Any, Any]]
+# Containers, and the items of each.
+Snapshot: TypeAlias = tuple[list[Any], list[Any]]
 
 # A longer container is data, such as a vocabulary, and no cache.
 _MOST_ITEMS = 2_000
@@ -42,6 +42,9 @@ class _Slots:
 
     def __delitem__(self, name: str) -> None:
         object.__delattr__(self._owner, name)
+
+
+_TABLES = dict, _Slots
 
 
 def _may_hold_a_cache(item: Any) -> bool:
@@ -80,7 +83,8 @@ class Attributes:
         return ()
 
     def snapshot(self) -> Snapshot:
-        return [(each, dict(each) if isinstance(each, dict | _Slots) else list(each)) for each in self._containers]
+        """Hot path."""
+        return self._containers, [_items_of(each) if each else () for each in self._containers]
 
     @contextlib.contextmanager
     def refusing_changes(self, message: str) -> Iterator[None]:
@@ -99,10 +103,14 @@ class Attributes:
             raise TypeError(message)
 
 
+def _items_of(container: Any) -> Any:
+    return dict(container) if isinstance(container, _TABLES) else list(container)
+
+
 def restore(snapshot: Snapshot) -> bool:
-    """Returns whether anything had changed. No dict is ever empty meanwhile, as another thread may be reading it."""
+    """Returns whether anything had changed. A dict keeps its keys meanwhile, as a thread may read it. Hot path."""
     has_changed = False
-    for container, items in snapshot:
+    for container, items in zip(*snapshot, strict=True):
         if not (container or items):
             continue
         if type(items) is dict:
@@ -114,6 +122,6 @@ def restore(snapshot: Snapshot) -> bool:
                     container[key], has_changed = value, True
         elif list(map(id, container)) != list(map(id, items)):
             container.clear()
-            (container.update if isinstance(container, set) else container.extend)(items)
+            (container.update if isinstance(container, set | dict) else container.extend)(items)
             has_changed = True
     return has_changed

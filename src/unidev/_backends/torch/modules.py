@@ -92,7 +92,7 @@ class Stateless:
         with _lock:
             before, own = self._attributes.snapshot(), {name: table[key] for table, key, name in self._slots}
             try:
-                restore(left or [])
+                restore(left or ([], []))
                 self._set(mode, tensors)
                 yield
             finally:

@@ -44,7 +44,11 @@ def host_buffer() -> Buffer:
 
 def _forbid_resizing(keeper: Any) -> None:
     """Growing would free the lent memory. Only `numpy()` can forbid that. Hot path."""
-    if type(keeper) is Keeper and keeper.storage.resizable():  # With any other, the memory stays in its framework.
+    if type(keeper) is not Keeper or not keeper.storage.resizable():  # Any other serves a loan within one framework.
+        return
+    try:
+        keeper.tensor.numpy()
+    except (RuntimeError, TypeError):  # It needs a gradient, say, or NumPy lacks its dtype.
         with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
             _set(torch.empty(0, dtype=torch.uint8, device="cpu"), keeper.storage).numpy()
 
