@@ -468,6 +468,7 @@ def test_a_single_record_is_as_read_only_as_its_array():
 def test_a_kernel_cannot_change_jaxs_lists():
     from tests.support.numba_kernels import cuda
 
+    ak.numba.register_and_check()  # Until then Awkward has no `numba.cuda`.
     ragged, write = ragged_on("jax:cuda:0"), cuda.jit(zero_first, extensions=[ak.numba.cuda])[1, 1]
     original = ragged.values.native
     plain = ud.numba_type(ud.Ragged(VALUES.copy(), ragged.offsets))
