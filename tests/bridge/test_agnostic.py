@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import array_api_strict
@@ -425,12 +426,13 @@ def test_a_fused_gradient_is_torchs_where_the_result_is_zero(device, formula):
     ud.testing.assert_close(fused, unfused)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
 @pytest.mark.parametrize("recorder", ["linearize", "make_fx", "jit.trace"])
 def test_what_records_real_tensors_gets_no_foreign_work(recorder):
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    warnings.simplefilter("ignore", torch.jit.TracerWarning)  # As a marker, it would end a run that has no torch.
     x, other, ones = torch.zeros(2), torch.tensor([2.0, 3.0]), jnp.ones(2, device=jax.devices("cpu")[0])
     record = {
         "linearize": lambda function: torch.func.linearize(function, x)[1],
