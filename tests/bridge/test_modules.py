@@ -410,7 +410,7 @@ def test_flaxs_statistics_are_buffers():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_an_nnx_model_keeps_its_statistics_and_its_random_state(place, is_compiled):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Sequential(nnx.BatchNorm(4, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
     call = (nnx.jit if is_compiled else lambda function: function)(lambda model, x: model(x))
     module, x = ud.as_torch(call, model).to(place), torch.tensor(X, device=place)
@@ -429,7 +429,7 @@ def test_an_nnx_model_keeps_its_statistics_and_its_random_state(place, is_compil
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
 @pytest.mark.parametrize("transform", ["grad", "vmap", "checkpoint"])
 def test_nnx_state_that_a_transform_cannot_keep_is_refused(transform):
-    nnx, x = pytest.importorskip("flax.nnx"), torch.ones(3, 4, requires_grad=True)
+    nnx, x = pytest.importorskip("flax.nnx", exc_type=ImportError), torch.ones(3, 4, requires_grad=True)
     run = {
         "grad": lambda module: torch.func.grad(lambda x: module(x).sum())(x),
         "vmap": lambda module: torch.vmap(module)(x),
@@ -446,7 +446,7 @@ def test_nnx_state_that_a_transform_cannot_keep_is_refused(transform):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
 def test_a_shared_nnx_layer_stays_one_by_way_of_split():
-    nnx, x = pytest.importorskip("flax.nnx"), torch.tensor(X)
+    nnx, x = pytest.importorskip("flax.nnx", exc_type=ImportError), torch.tensor(X)
     model = nnx.Sequential(*[nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))] * 2)
     with pytest.raises(ValueError, match=r"nnx\.split"):
         ud.as_torch(lambda model, x: model(x), model)

@@ -421,7 +421,7 @@ def test_batched_copies_of_every_size_and_layout(ends):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
 def test_a_container_in_two_places_stays_one():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Sequential(*[nnx.Linear(2, 2, rngs=nnx.Rngs(0))] * 2)
     for moved in (ud.to(model, "jax", copy=True), ud.to(ud.to(model, "numpy"), "jax")):
         assert moved.layers[0] is moved.layers[1] is not model.layers[0]
