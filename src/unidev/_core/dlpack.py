@@ -10,7 +10,6 @@ import functools
 import gc
 import struct
 import threading
-import time
 import weakref
 from ctypes import c_int32, c_size_t, c_uint8, c_uint32, c_uint64
 from typing import Any
@@ -21,6 +20,7 @@ from unidev._core import dtypes
 from unidev._core.addresses import first_field
 from unidev._core.errors import ExchangeError, UnsupportedTypeError
 from unidev._core.layout import ADDRESSES, MAX_DIMENSIONS, Layout, invalid, row_major_strides, validated
+from unidev._core.shutdown import await_foreign_threads
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 3)
@@ -187,8 +187,7 @@ def _disarm_deleters() -> None:
     for tensor, exporter in made:
         if exporter() is not None:
             tensor.deleter = does_nothing
-    if made:
-        time.sleep(0.01)  # A deleter that has begun waits for the interpreter's lock.
+    await_foreign_threads()  # A deleter may have begun already.
 
 
 # Reading capsules
