@@ -249,6 +249,7 @@ class TorchBackend(Backend):
         """Hot path."""
         if native.requires_grad or getattr(forward_ad, "_current_level", 0) >= 0:
             return None
+        require_no_recording()
         try:
             storage = native.untyped_storage()
             notes = storage.__dict__
@@ -269,6 +270,7 @@ class TorchBackend(Backend):
         """Hot path."""
         if native.requires_grad or getattr(forward_ad, "_current_level", 0) >= 0:
             self.check_can_leave(native)
+        require_no_recording()  # What is computed from the memory would be recorded as a constant.
         layout, storage = self.layout(native, device), native.untyped_storage()
         found = _found_on(storage)
         if found is None:
