@@ -13,7 +13,7 @@ def test_the_exit_waits_for_memory_that_xla_has_begun_to_release():
         def __del__(self):
             if threading.current_thread() is not threading.main_thread():
                 begun.set()
-                for _ in range(1000):
+                for _ in range(400):
                     time.sleep(0.001)
                 print("released")
 
@@ -35,17 +35,31 @@ def test_the_exit_waits_for_memory_that_xla_has_begun_to_release():
     assert (done.returncode, done.stdout) == (7, "released\n"), done.stderr
 
 
-def test_a_foreign_thread_that_sleeps_outside_the_interpreter_is_not_waited_for():
+def test_neither_a_sleeping_foreign_thread_nor_a_busy_daemon_is_waited_for():
     program = """
-    import _thread, ctypes, sys, time
+    import _thread, ctypes, hashlib, os, sys, threading, time
     from unidev._core.shutdown import is_foreign_thread_inside
 
+    threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 2**31 - 1), daemon=True).start()
     ident = _thread.start_new_thread(ctypes.CDLL(None).pause, ())
     while ident not in sys._current_exceptions() or is_foreign_thread_inside():
         time.sleep(0.01)
     ident = _thread.start_new_thread(lambda: time.sleep(100), ())
     while ident not in sys._current_frames():
         time.sleep(0.01)
-    print(is_foreign_thread_inside())
+    print(is_foreign_thread_inside(), flush=True)
+    os._exit(0)
     """
     assert output_of(program) == "True\n"
+
+
+def test_a_thread_does_not_wait_for_itself_when_threading_has_other_numbers():
+    program = """
+    import threading
+    from unidev._core.shutdown import is_foreign_thread_inside
+
+    threading.main_thread()._ident = 1  # As under gevent.
+    print(is_foreign_thread_inside())
+    threading.main_thread()._ident = threading.get_ident()
+    """
+    assert output_of(program) == "False\n"

@@ -1,6 +1,7 @@
 """Under `make_fx` and `torch.jit.trace`, a tensor cannot leave torch: the graph would hold the example's result."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -53,3 +54,23 @@ def test_leaving_torch_is_refused(record, way):
 @pytest.mark.parametrize("way", WAYS_WITHIN)
 def test_what_stays_in_torch_is_recorded(record, way):
     assert record(lambda x: WAYS_WITHIN[way](x) * 2)(torch.tensor([2.0, 3.0])).tolist() == [4, 6]
+
+
+def test_a_compiled_body_may_hand_over_what_it_closes_over():
+    weight = torch.tensor([2.0, 10.0])
+    scaled = ud.runs_on("jax")(lambda x: x * ud.to(weight, "jax"))
+    with warnings.catch_warnings(action="ignore"):
+        assert torch.compile(lambda x: scaled(x) + 1, backend="aot_eager")(torch.ones(2)).tolist() == [3, 11]
+
+
+def test_an_export_lets_other_tensors_leave_on_any_thread():
+    weight = torch.tensor([2.0, 10.0])
+
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                return x * float(ud.to(weight, "numpy")[0] + pool.submit(ud.to, weight, "numpy").result()[1])
+
+    with warnings.catch_warnings(action="ignore"):
+        exported = torch.export.export(Scaled(), (torch.zeros(2),), strict=False).module()
+    assert exported(torch.ones(2)).tolist() == [12, 12]

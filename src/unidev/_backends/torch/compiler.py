@@ -71,6 +71,15 @@ def require_no_recording() -> None:
         )
 
 
+def require_unrecorded(tensor: Any) -> None:
+    """What another framework computes from a recorded tensor would become a constant of the graph. Hot path."""
+    if is_recording():
+        fx: Any = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        mode = fx and fx.get_proxy_mode()  # It may be torch.export's on another thread, and have ended.
+        if sys.modules["torch"]._C._is_tracing() or (mode and fx.has_proxy_slot(tensor, mode.tracer)):
+            require_no_recording()
+
+
 def follow_all_operators(cls: type) -> None:
     """The tracer follows every operator into a Python class but `@` and `~`. It asks these once all else has failed."""
     from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
