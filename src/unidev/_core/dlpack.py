@@ -19,8 +19,8 @@ import numpy as np
 from unidev._core import dtypes
 from unidev._core.addresses import first_field
 from unidev._core.errors import ExchangeError, UnsupportedTypeError
+from unidev._core.foreign_threads import await_foreign_threads
 from unidev._core.layout import ADDRESSES, MAX_DIMENSIONS, Layout, invalid, row_major_strides, validated
-from unidev._core.shutdown import await_foreign_threads
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 3)

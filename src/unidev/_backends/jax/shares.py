@@ -16,6 +16,7 @@ from jaxlib import _jax
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._core import runtime
 from unidev._core.buffer import WriteListener
+from unidev._core.foreign_threads import is_foreign
 from unidev._core.layout import Layout
 from unidev._core.loan import Loan
 
@@ -73,7 +74,7 @@ class Share(WriteListener):
 
     def _await_other_threads(self) -> None:
         """A computation that can still matter has a result that is alive and not ready."""
-        if threading.current_thread().name.startswith("Dummy-"):
+        if is_foreign(threading.current_thread()):
             return  # One of XLA's own threads, in a callback for which such a result waits.
         unready = [array for array in jax.live_arrays("cpu") if not _is_over(array)]
         while unready and self._is_held():

@@ -52,32 +52,24 @@ def leave_uncompiled(module: ModuleType) -> None:
         set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
-def is_recording() -> bool:
-    """Whether `make_fx` or `torch.jit.trace` is at work. They follow real tensors. Hot path."""
+def is_recording(tensor: Any = None) -> bool:
+    """Whether `make_fx` or `torch.jit.trace` is at work, and may be following `tensor` if one is given. Hot path."""
     torch = sys.modules["torch"]
     if torch._C._is_tracing():
         return True
     fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return (
-        fx is not None and torch.utils._python_dispatch.is_in_torch_dispatch_mode() and fx.get_proxy_mode() is not None
-    )
+    if fx is None or not torch.utils._python_dispatch.is_in_torch_dispatch_mode():
+        return False
+    mode = fx.get_proxy_mode()  # It may be torch.export's, on another thread.
+    return mode is not None and (tensor is None or fx.has_proxy_slot(tensor, mode.tracer))
 
 
-def require_no_recording() -> None:
-    if is_recording():
+def require_no_recording(tensor: Any = None) -> None:
+    if is_recording(tensor):
         raise RuntimeError(
             "torch.jit.trace, make_fx and torch.func.linearize record only torch's own operations, and would miss "
             "another framework's; use torch.compile or torch.func.jvp"
         )
-
-
-def require_unrecorded(tensor: Any) -> None:
-    """What another framework computes from a recorded tensor would become a constant of the graph. Hot path."""
-    if is_recording():
-        fx: Any = sys.modules.get("torch.fx.experimental.proxy_tensor")
-        mode = fx and fx.get_proxy_mode()  # It may be torch.export's on another thread, and have ended.
-        if sys.modules["torch"]._C._is_tracing() or (mode and fx.has_proxy_slot(tensor, mode.tracer)):
-            require_no_recording()
 
 
 def follow_all_operators(cls: type) -> None:

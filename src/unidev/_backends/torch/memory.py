@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from unidev._backends.protocol.backend import Backend, BackendDevice
 from unidev._backends.torch import foreign, moves, pool, versions
-from unidev._backends.torch.compiler import require_no_recording, require_unrecorded
+from unidev._backends.torch.compiler import require_no_recording
 from unidev._backends.torch.operators import OPERATORS
 from unidev._backends.torch.streams import current_stream_getter, record_stream
 from unidev._core import dtypes, hooks
@@ -249,7 +249,7 @@ class TorchBackend(Backend):
         """Hot path."""
         if native.requires_grad or getattr(forward_ad, "_current_level", 0) >= 0:
             return None
-        require_unrecorded(native)
+        require_no_recording(native)
         try:
             storage = native.untyped_storage()
             notes = storage.__dict__
@@ -270,7 +270,7 @@ class TorchBackend(Backend):
         """Hot path."""
         if native.requires_grad or getattr(forward_ad, "_current_level", 0) >= 0:
             self.check_can_leave(native)
-        require_unrecorded(native)
+        require_no_recording(native)  # What is computed from its memory would be recorded as a constant.
         layout, storage = self.layout(native, device), native.untyped_storage()
         found = _found_on(storage)
         if found is None:

@@ -1,4 +1,4 @@
-"""Letting the threads of C libraries leave the interpreter before it shuts down.
+"""The threads of C libraries, which must leave the interpreter before it shuts down.
 
 From then on Python ends any thread that asks for its lock, and C++ code such as XLA's answers by aborting the process.
 """
@@ -13,6 +13,10 @@ from pathlib import Path
 _LONGEST_WAIT = 2.0
 
 
+def is_foreign(thread: threading.Thread) -> bool:
+    return thread.name.startswith("Dummy-")
+
+
 def await_foreign_threads() -> None:
     deadline = time.monotonic() + _LONGEST_WAIT
     time.sleep(0.01)  # A thread cannot be seen until it has asked for the lock.
@@ -22,7 +26,7 @@ def await_foreign_threads() -> None:
 
 def is_foreign_thread_inside() -> bool:
     """Whether a thread that Python did not start is running Python code, or may be on its way to."""
-    own = [thread for thread in threading.enumerate() if not thread.name.startswith("Dummy-")]
+    own = [thread for thread in threading.enumerate() if not is_foreign(thread)]
     gc.collect(0)  # In Python 3.11, a collection that starts inside the next two calls can deadlock.
     listed = sys._current_exceptions().keys()  # Unlike the frames, these list a thread that awaits the lock.
     frames, here = sys._current_frames(), sys._getframe()

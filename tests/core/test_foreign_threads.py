@@ -38,7 +38,7 @@ def test_the_exit_waits_for_memory_that_xla_has_begun_to_release():
 def test_neither_a_sleeping_foreign_thread_nor_a_busy_daemon_is_waited_for():
     program = """
     import _thread, ctypes, hashlib, os, sys, threading, time
-    from unidev._core.shutdown import is_foreign_thread_inside
+    from unidev._core.foreign_threads import is_foreign_thread_inside
 
     threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 2**31 - 1), daemon=True).start()
     ident = _thread.start_new_thread(ctypes.CDLL(None).pause, ())
@@ -56,7 +56,7 @@ def test_neither_a_sleeping_foreign_thread_nor_a_busy_daemon_is_waited_for():
 def test_a_thread_does_not_wait_for_itself_when_threading_has_other_numbers():
     program = """
     import threading
-    from unidev._core.shutdown import is_foreign_thread_inside
+    from unidev._core.foreign_threads import is_foreign_thread_inside
 
     threading.main_thread()._ident = 1  # As under gevent.
     print(is_foreign_thread_inside())
