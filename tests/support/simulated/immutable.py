@@ -15,7 +15,7 @@ import numpy as np
 from tests.support.simulated.arrays import SimulatedArray, arrays_in, as_values, values_at
 from tests.support.simulated.driver import GPUS, Clock
 from tests.support.simulated.memory import extent
-from unidev._backends.jax import capsules
+from unidev._backends.jax import capsules, devices
 from unidev._backends.jax import memory as real
 from unidev._backends.jax import shares as jax_shares
 from unidev._backends.protocol.indexing import Indexing
@@ -177,11 +177,11 @@ class ImmutableFramework(real.JaxBackend):
         }
         of_memory = {
             "jax": module,
-            "compute_stream_handle": lambda gpu: gpu.compute.handle,
             "_copy": lambda array, dtype: self.compute(lambda values: values.astype(dtype), array),
             "_redefine": lambda tree: jax.tree.map(lambda array: self.compute(np.copy, array, donate=True), tree),
         }
-        tables = {jax_shares: {"jax": module}, capsules: of_capsules, real: of_memory}
+        of_devices = {"jax": module, "compute_stream_handle": lambda gpu: gpu.compute.handle}
+        tables = {jax_shares: {"jax": module}, capsules: of_capsules, devices: of_devices, real: of_memory}
         return [(owner, name, value) for owner, table in tables.items() for name, value in table.items()]
 
     # As a framework
