@@ -199,10 +199,11 @@ def data_of(capsule: Any) -> int:
     return tensor.data + tensor.byte_offset  # type: ignore[no-any-return]
 
 
-def strides_of(capsule: Any, itemsize: int) -> tuple[int, ...] | None:
-    """The byte strides in a backend's own legacy capsule, which is trusted. Hot path."""
+def data_and_steps_of(capsule: Any) -> tuple[int, tuple[int, ...] | None]:
+    """Like `data_of`, with the strides in elements if the capsule has any. Hot path."""
     tensor = _legacy_at(_tensor_in(capsule))
-    return tuple([step * itemsize for step in _INT64S_AT[tensor.ndim](tensor.strides)[:]]) if tensor.strides else None
+    steps = tensor.strides
+    return tensor.data + tensor.byte_offset, tuple(_INT64S_AT[tensor.ndim](steps)[:]) if steps else None
 
 
 class ConsumedTensor:

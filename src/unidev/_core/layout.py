@@ -1,5 +1,6 @@
 """Where an array's elements lie."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,14 @@ def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
         strides.append(itemsize)
         itemsize *= length or 1
     return tuple(reversed(strides))
+
+
+@functools.lru_cache(4096)
+def in_bytes(shape: tuple[int, ...], steps: tuple[int, ...] | None, itemsize: int) -> tuple[tuple[int, ...], bool]:
+    """The byte strides for strides in elements, of which None means row-major, and whether they are. Hot path."""
+    row_major = row_major_strides(shape, itemsize)
+    strides = tuple([step * itemsize for step in steps]) if steps else row_major
+    return strides, strides == row_major
 
 
 def validated(layout: Layout, protocol: str) -> Layout:

@@ -10,7 +10,7 @@ from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
 
 from unidev._backends.cupy import arenas, blocks, copies
 from unidev._backends.cupy.arenas import ALLOCATED
-from unidev._backends.protocol.backend import Backend, BackendDevice
+from unidev._backends.protocol.backend import Backend, BackendDevice, always
 from unidev._backends.protocol.usage import Usage
 from unidev._core import dtypes
 from unidev._core.buffer import Buffer
@@ -70,7 +70,7 @@ class CuPyBackend(Backend):
     def _make_device(self, kind: str, number: int) -> BackendDevice:
         abilities = Abilities("cupy", number, _HOLDS)
         device = cupy.cuda.Device(number)
-        return BackendDevice(self, f"cupy:cuda:{number}", device, lambda: abilities, _current_stream_getter(number))
+        return BackendDevice(self, f"cupy:cuda:{number}", device, always(abilities), _current_stream_getter(number))
 
     def current_gpu(self) -> int:
         return int(cupy.cuda.runtime.getDevice())

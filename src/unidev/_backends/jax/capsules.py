@@ -11,7 +11,7 @@ from unidev._backends.jax.shares import drop_references
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._core import dlpack
 from unidev._core.cuda.streams import Stream, order, stream_at
-from unidev._core.layout import Layout, row_major_strides
+from unidev._core.layout import Layout, in_bytes, row_major_strides
 from unidev._core.loan import Loan
 
 
@@ -78,9 +78,9 @@ def described(capsule: Any, aval: Any, device: BackendDevice) -> Layout:
     shape, dtype = aval.shape, aval.dtype
     if len(shape) == 1:
         return Layout(dlpack.data_of(capsule), shape, (dtype.itemsize,), dtype, device.ordinal, True, True, True)
-    ptr, strides = dlpack.data_of(capsule), dlpack.strides_of(capsule, dtype.itemsize)
-    row_major = row_major_strides(shape, dtype.itemsize)
-    return Layout(ptr, shape, strides or row_major, dtype, device.ordinal, True, True, strides in (None, row_major))
+    ptr, steps = dlpack.data_and_steps_of(capsule)
+    strides, plain = in_bytes(shape, steps, dtype.itemsize)
+    return Layout(ptr, shape, strides, dtype, device.ordinal, True, True, plain)
 
 
 def is_in_from_dlpack() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from unidev._backends.jax.callback import compute_stream_handle
-from unidev._backends.protocol.backend import Backend, BackendDevice
+from unidev._backends.protocol.backend import Backend, BackendDevice, always
 from unidev._core import dtypes
 from unidev._core.buffer import Buffer
 from unidev._core.cuda.streams import HOST, Stream, stream_at
@@ -46,7 +46,7 @@ class JaxDevices(Backend):
         stream = HOST if ordinal is None else stream_at(compute_stream_handle(device), ordinal)
         x64 = jax.enable_x64
         backend_device = BackendDevice(
-            self, f"jax:{kind}:{number}", device, lambda: wide if x64.value else narrow, lambda: stream
+            self, f"jax:{kind}:{number}", device, lambda: wide if x64.value else narrow, always(stream)
         )
         backend_device.constant_buffer = own_buffer(stream)
         backend_device.draws_work = ordinal is None and (self.count("cuda") > 0 or jax.device_count("cpu") > 1)

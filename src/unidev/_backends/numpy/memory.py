@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unidev._backends.protocol.backend import Backend, BackendDevice
+from unidev._backends.protocol.backend import Backend, BackendDevice, always
 from unidev._backends.registry import backend_of_type
 from unidev._core import dtypes
 from unidev._core.addresses import pointer_of
@@ -49,7 +49,7 @@ class NumPyBackend(Backend):
         return int(kind == "cpu")
 
     def _make_device(self, kind: str, number: int) -> BackendDevice:
-        return BackendDevice(self, "numpy", "cpu", lambda: _ABILITIES)
+        return BackendDevice(self, "numpy", "cpu", always(_ABILITIES))
 
     def default_device(self) -> BackendDevice:
         return self._device

@@ -2,11 +2,12 @@
 
 import functools
 import importlib
+import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from unidev._core.loan import Loan
 from unidev._core.plan import Abilities
 from unidev._core.trees import Node
 
+_T = TypeVar("_T")
 _ITEM_ACCESS = {"getitem": operator.getitem, "setitem": operator.setitem}
 _IN_PLACE: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.iadd,
@@ -48,6 +50,14 @@ _UFUNC_OPERATORS = {
 extension_loaders: dict[str, Callable[["BackendDevice"], Any]] = {}
 
 
+def always(value: _T) -> Callable[[], _T]:
+    """`lambda: value` without a Python frame, which costs up to 0.4 µs amid JAX's calls."""
+    return itertools.repeat(value).__next__
+
+
+_ON_THE_HOST = always(HOST)
+
+
 class BackendDevice:
     """One device of one backend, with what its hot paths need at hand. They compare by identity."""
 
@@ -57,7 +67,7 @@ class BackendDevice:
         name: str,
         native_device: Any,
         abilities: Callable[[], Abilities],
-        current_stream: Callable[[], Stream] = lambda: HOST,
+        current_stream: Callable[[], Stream] = _ON_THE_HOST,
     ) -> None:
         self.backend = backend
         self.public = Device(name)
@@ -67,7 +77,7 @@ class BackendDevice:
         self.abilities = abilities
         self.current_stream = current_stream
         # The stream on which native code may have written an array unseen, if it can write at all.
-        self.native_writer: Callable[[], Stream | None] = (lambda: None) if backend.immutable else current_stream
+        self.native_writer: Callable[[], Stream | None] = always(None) if backend.immutable else current_stream
         # If the framework works on a stream that users cannot choose: the one after which it orders an import.
         self.entry_stream: Stream | None = None
         # For an immutable framework: stands for all its own memory, which needs no order.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, from_numpy, strided
 from torch.autograd import forward_ad
 
-from unidev._backends.protocol.backend import Backend, BackendDevice
+from unidev._backends.protocol.backend import Backend, BackendDevice, always
 from unidev._backends.torch import foreign, moves, pool, versions
 from unidev._backends.torch.compiler import require_no_recording
 from unidev._backends.torch.operators import OPERATORS
@@ -46,14 +46,10 @@ _copy_lists = getattr(torch, "_foreach_copy_", None)
 _import_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 
 
-def _new_buffer(tensor: Any, device: BackendDevice, stream: Stream) -> Buffer:
+def _new_buffer(tensor: Any, stream: Stream) -> Buffer:
     """The allocator knows on which stream it made a block, and spares it for any other that it is told of. Hot path."""
     if stream is HOST:
         return moves.host_buffer()
-    if stream is not device.current_stream():  # It might not outlive the block, as `record_stream` needs.
-        buffer = Buffer(None)
-        buffer.observe(stream)
-        return buffer
     # The allocator takes every thread's default stream for one. The legacy stream follows them all.
     record_stream(tensor, stream._handle if stream._thread is None else LEGACY, stream._ordinal)
     return Buffer(stream)
@@ -137,10 +133,10 @@ class TorchBackend(Backend):
         ordinal = number if kind == "cuda" else None
         abilities = Abilities("torch", ordinal, _HOLDS, negative_strides=False)
         if ordinal is None:
-            return BackendDevice(self, "torch:cpu", torch.device("cpu"), lambda: abilities)
+            return BackendDevice(self, "torch:cpu", torch.device("cpu"), always(abilities))
         torch.cuda.init()
         device = torch.device("cuda", ordinal)
-        return BackendDevice(self, f"torch:{device}", device, lambda: abilities, current_stream_getter(ordinal))
+        return BackendDevice(self, f"torch:{device}", device, always(abilities), current_stream_getter(ordinal))
 
     def current_gpu(self) -> int:
         return int(torch.cuda.current_device())
@@ -272,9 +268,10 @@ class TorchBackend(Backend):
             self.check_can_leave(native)
         require_no_recording(native)  # What is computed from its memory would be recorded as a constant.
         layout, storage = self.layout(native, device), native.untyped_storage()
-        found = _found_on(storage)
-        if found is None:
-            found = storage.__dict__.setdefault("_unidev", _new_buffer(native, device, device.current_stream()))
+        notes = storage.__dict__
+        found = (notes and _found_on(storage)) or notes.setdefault(
+            "_unidev", _new_buffer(native, device.current_stream())
+        )
         if type(found) is Buffer:
             return layout, found, versions.keeper_of(native, storage, found)
         layout.readonly = found.readonly
@@ -292,8 +289,13 @@ class TorchBackend(Backend):
             notes = native.untyped_storage().__dict__
         except RuntimeError:
             return Buffer(stream)
-        is_known = (is_home and stream._thread is None and stream is not HOST) or type(native) not in _REAL_TENSORS
-        buffer = Buffer(stream) if is_known else _new_buffer(native, device, stream)
+        if (is_home and stream._thread is None and stream is not HOST) or type(native) not in _REAL_TENSORS:
+            buffer = Buffer(stream)
+        elif stream is HOST or stream is device.current_stream():
+            buffer = _new_buffer(native, stream)
+        else:  # It might not outlive the block, as `record_stream` needs.
+            buffer = Buffer(None)
+            buffer.observe(stream)
         return notes.setdefault("_unidev", buffer)  # type: ignore[no-any-return]
 
     def keeper(self, native: Any, buffer: Buffer) -> object:

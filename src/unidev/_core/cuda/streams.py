@@ -147,7 +147,8 @@ def is_off_limits(stream: Stream) -> bool:
 
 def is_idle(stream: Stream) -> bool:
     """Whether all work queued on `stream` has finished. Host overhead matters most then, and no event is needed."""
-    return not is_off_limits(stream) and runtime.current.driver.is_idle(usable_handle(stream), stream._ordinal)
+    handle = stream._handle if stream._thread is None else usable_handle(stream)
+    return not is_off_limits(stream) and runtime.current.driver.is_idle(handle, stream._ordinal)
 
 
 def is_known_idle(stream: Stream) -> bool:
