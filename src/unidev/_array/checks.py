@@ -4,14 +4,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from unidev._array import dispatch
 from unidev._backends.protocol.indexing import indexing_of
-from unidev._core import runtime
 from unidev._core.cuda.streams import is_capturing
+from unidev._exchange.deferred import raise_later_if
 from unidev._exchange.wrapper import Wrapper
-
-# Each stream has flags of its own, so that none waits for another, until there are this many.
-_MOST_APART = 8
 
 
 class OwnTrace(NamedTuple):
@@ -24,16 +20,6 @@ class OwnTrace(NamedTuple):
 
 
 own_trace: ContextVar[OwnTrace | None] = ContextVar("own_trace", default=None)
-
-
-class _Check:
-    def __init__(self, flag: Wrapper, kind: tuple[Any, type[Exception], str]) -> None:
-        self.flag, self.kind, self.stream = flag, kind, flag._device.current_stream()
-
-    def __call__(self) -> None:
-        device, error, message = self.kind
-        if dispatch.run(lambda device, native: bool(native), (self.flag,)):
-            raise error(f"{message} (in an earlier operation on {device.public}, which the host did not wait for)")
 
 
 def _collected() -> list[tuple[Any, type[Exception], str]] | None:
@@ -58,17 +44,7 @@ def raise_if(flag: Wrapper, error: type[Exception], message: str) -> None:
         return
     if is_capturing(device.current_stream()):
         return
-    if device.ordinal is None:
-        if flag._native:
-            raise error(message)
-        return
-    pending, check = runtime.current.pending_checks, _Check(flag, (device, error, message))
-    alike = [other for other in tuple(pending) if type(other) is _Check and other.kind == check.kind]
-    earlier = [other for other in alike if other.stream is check.stream] or alike[_MOST_APART:]
-    if earlier:
-        check.flag = dispatch.call("logical_or", (earlier[0].flag, flag))
-        try:
-            pending.remove(earlier[0])
-        except ValueError:  # Another thread has taken it meanwhile.
-            check.flag = flag
-    pending.append(check)
+    if device.ordinal is not None:
+        raise_later_if(flag._native, device, error, message)
+    elif flag._native:
+        raise error(message)

@@ -17,6 +17,7 @@ from unidev._bridge.steps import Body
 from unidev._bridge.targets import converter_to_kind_of, target_of_array
 from unidev._core.errors import ExchangeError
 from unidev._exchange.handover import hand_over
+from unidev._exchange.narrowing import require_integers_fit
 from unidev._exchange.wrapper import unwrap, wrap
 
 
@@ -98,6 +99,8 @@ def _for_later(call: Call, source: Source, follower: Backend) -> Source:
     dtype = (
         call.function.dtype(device.backend.dtype_of(native)) if call.is_followed and call.backend.immutable else None
     )
+    if dtype is not None:
+        require_integers_fit(native, device, dtype)
     if device.backend is not follower:
         return hand_over(native, device, device, dtype, copy=True), device
     return source if dtype is None else (device.backend.copy(native, dtype, device), device)

@@ -14,6 +14,7 @@ from unidev._core.device import BACKEND_NAMES
 from unidev._exchange.copies import snapshot
 from unidev._exchange.handover import hand_over, report_copy
 from unidev._exchange.lending import existing_buffer
+from unidev._exchange.narrowing import require_integers_fit
 from unidev._exchange.request import unplaced_if_unnamed
 
 Source: TypeAlias = tuple[Any, BackendDevice]
@@ -85,6 +86,8 @@ def argument_at(call: Call, native: Any, origin: BackendDevice, device: BackendD
     dtype = (
         call.function.dtype(origin.backend.dtype_of(native)) if call.function.dtype and not call.is_followed else None
     )
+    if dtype is not None:
+        require_integers_fit(native, origin, dtype)
     if backend.immutable:
         array = hand_over(native, origin, device, dtype, copy or None, guard=copy is None, writable=False)
         return unplaced_if_unnamed(array, origin, device, call.target.device) if device.draws_work else array

@@ -16,6 +16,7 @@ from unidev._bridge.eager import MAY_WRITE, Source, argument_at, caller_among, r
 from unidev._core.cuda.streams import Stream
 from unidev._core.dtypes import DType, LazyTable
 from unidev._exchange.handover import report_copy
+from unidev._exchange.narrowing import require_integers_fit
 
 
 class Frame(NamedTuple):
@@ -137,6 +138,8 @@ class Operation:
             if array is not None and (
                 not shares or (cast is not None and cast != frame.device.backend.dtype_of(array))
             ):
+                if cast is not None:
+                    require_integers_fit(array, frame.device, cast)
                 report_copy(array, frame.device, MAY_WRITE if cast is None else f"an argument is cast to {cast}")
                 array = frame.copy(array, cast)
             lent.append(array)

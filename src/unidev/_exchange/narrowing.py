@@ -1,16 +1,22 @@
-"""Checks that values survive the 32-bit dtype that JAX, with x64 off, has in place of their own."""
+"""Checks that values survive a narrower dtype: one that `dtype=` names, or the one that JAX has with x64 off."""
 
 from typing import Any
 
 import numpy as np
 
 from unidev._backends.protocol.backend import BackendDevice
+from unidev._backends.protocol.indexing import indexing_of
+from unidev._backends.registry import imported_backends
 from unidev._core import runtime
+from unidev._core.cuda.streams import HOST, is_capturing
 from unidev._core.dtypes import DType, kind_rank
-from unidev._core.errors import NarrowingError
+from unidev._core.errors import ExchangeError, NarrowingError
 from unidev._core.layout import Layout
 from unidev._core.plan import Plan, x64_remedy
 from unidev._exchange.copies import host_values, read_now
+from unidev._exchange.deferred import raise_later_if
+
+_CAST_REMEDY = "choose a wider dtype=, or cast with the array's own framework to wrap it"
 
 
 def checked_against_values(decision: Plan, native: Any, origin: BackendDevice, layout: Layout, rounds: bool) -> Plan:
@@ -28,16 +34,42 @@ def checked_against_values(decision: Plan, native: Any, origin: BackendDevice, l
     return Plan("refuse", f"JAX has x64 off, and {fault}; {remedy}", _error=NarrowingError)
 
 
-def require_integers_fit(native: Any, origin: BackendDevice, dtype: DType) -> None:
-    """Before a cast that was asked for. Only on the host can integers be checked without a wait."""
+def require_integers_fit(native: Any, origin: BackendDevice, dtype: DType, will_cast: bool = True) -> None:
+    """Before a cast that was asked for. A GPU's error comes later, and only if the caller `will_cast`."""
     backend = origin.backend
     own = backend.dtype_of(native)
-    if kind_rank(own) != 1 or kind_rank(dtype) != 1 or np.can_cast(own, dtype) or 0 in native.shape:
+    if kind_rank(own) != 1 or kind_rank(dtype) != 1 or np.can_cast(own, dtype):
         return
-    if origin.ordinal is None and backend.has_memory(native):
-        fault = _first_loss(host_values(native, origin, backend.layout(native, origin)), dtype, False)
-        if fault is not None:
-            raise NarrowingError(f"{fault}; choose a wider dtype=, or cast with the array's own framework to wrap it")
+    for part, device in map(backend.admit, backend.local_parts(native)):
+        if 0 in part.shape or not backend.has_memory(part) or hides_memory(part, device):
+            continue
+        if device.ordinal is None:
+            fault = _first_loss(host_values(part, device, backend.layout(part, device)), dtype, False)
+            if fault is not None:
+                raise NarrowingError(f"{fault}; {_CAST_REMEDY}")
+        elif will_cast:
+            _check_on_gpu(part, device, own, dtype)
+
+
+def hides_memory(native: Any, origin: BackendDevice) -> bool:
+    """Whether it is a mutable framework's stand-in for other values, as under `torch.compile` and `torch.func`."""
+    if not origin.backend.immutable:
+        try:
+            origin.backend.layout(native, origin)
+        except ExchangeError:
+            return True
+    return False
+
+
+def _check_on_gpu(native: Any, device: BackendDevice, own: DType, dtype: DType) -> None:
+    # The target may be the one that captures, and any other framework's allocation would break that.
+    if any(is_capturing(each.stream_in_use(device.ordinal or 0) or HOST) for each in imported_backends()):
+        return
+    indexing, has, holds = indexing_of[device.backend], np.iinfo(own), np.iinfo(dtype)
+    low, high = max(has.min, holds.min), min(has.max, holds.max)
+    flag = read_now(native, device, lambda: indexing.exceeds(device, native, low, high))
+    if indexing.has_values(flag):
+        raise_later_if(flag, device, NarrowingError, f"an integer does not fit {dtype}; {_CAST_REMEDY}")
 
 
 def _first_loss(values: np.ndarray[Any, Any], dtype: DType, rounds: bool) -> str | None:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
+from unidev._backends.jax.shares import at_once
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._backends.protocol.indexing import Indexing
 from unidev._backends.protocol.keys import Key, Pick, Span
@@ -149,6 +150,12 @@ def _clipped(index: Any, bounds: tuple[int, int]) -> tuple[Any, Any]:
 
 
 @_Program
+def _exceeds(array: Any, bounds: tuple[int, int]) -> Any:
+    low, high = map(array.dtype.type, bounds)
+    return ((array < low) | (array > high)).any()
+
+
+@_Program
 def _take(array: Any, key: Key, *indices: Any) -> Any:
     return key.expanded(array)[key.filled(_widened(indices))]
 
@@ -235,6 +242,14 @@ class JaxIndexing(Indexing):
 
     def clipped(self, index: Any, low: int, high: int) -> tuple[Any, Any]:
         return _clipped(index, (low, high))  # type: ignore[no-any-return]
+
+    def exceeds(self, device: BackendDevice, native: Any, low: int, high: int) -> Any:
+        with at_once(), jax.default_device(device.native_device):
+            return _exceeds(native, (low, high))
+
+    def either(self, device: BackendDevice, first: Any, second: Any) -> Any:
+        with at_once(), jax.default_device(device.native_device):
+            return first | second
 
     def take(self, device: BackendDevice, native: Any, key: Key, indices: Sequence[Any]) -> Any:
         key, indices = _integers_as_arguments(*_mask_counted(key, indices))

@@ -39,6 +39,16 @@ class Indexing:
         inside = index.clip(low, high)
         return inside, (inside != index).any()
 
+    def exceeds(self, device: BackendDevice, native: Any, low: int, high: int) -> Any:
+        """Whether any integer is outside bounds that its dtype holds. No host wait, and no large temporary."""
+        ops = device.ops
+        least, most = (ops[name](native, axis=None, keepdims=False) for name in ("min", "max"))
+        return self.either(device, ops["less"](least, low), ops["greater"](most, high))
+
+    def either(self, device: BackendDevice, first: Any, second: Any) -> Any:
+        """Of two flags that have values. The result has one too, even within a trace."""
+        return device.ops["logical_or"](first, second)
+
     def take(self, device: BackendDevice, native: Any, key: Key, indices: Sequence[Any]) -> Any:
         """A copy of the elements that a key with arrays picks."""
         return device.ops["getitem"](key.expanded(native), key.filled(indices))

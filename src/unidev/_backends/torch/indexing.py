@@ -120,6 +120,12 @@ class TorchIndexing(Indexing):
     def clipped(self, index: Any, low: int, high: int) -> tuple[Any, Any]:
         return super().clipped(index.long(), low, high)  # torch cannot clip the wide unsigned dtypes.
 
+    def exceeds(self, device: BackendDevice, native: Any, low: int, high: int) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():  # A subclass's flag would be taken for a stand-in.
+            least, most = keys(native).aminmax()
+        shift = 0 if least.dtype is native.dtype else torch.iinfo(least.dtype).min
+        return (least < low + shift) | (most > high + shift)
+
     def take(self, device: BackendDevice, native: Any, key: Key, indices: Sequence[Any]) -> Any:
         view, reversed_axes = _picked_axes_first(_movable(native), key)
         result = view[_usable(indices)]

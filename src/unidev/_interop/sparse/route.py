@@ -110,7 +110,7 @@ class _Trip:
             raise NarrowingError(
                 f"JAX has x64 off, and the indices of a sparse array of shape {parts.shape} need int64"
             )
-        return _INT32  # The shape shows that they fit, so even a GPU's need no check.
+        return _INT32
 
     def foresee(self, copy: bool | None) -> Plan:
         self._survey()
