@@ -19,6 +19,7 @@ from tests.support.model.on_simulation import run_seed, simulated_program
 from tests.support.model.program import MUTABLE
 from tests.support.simulated import simulation
 from tests.support.simulated.driver import SimulatedDriver
+from unidev._array import mpi
 from unidev._core import runtime
 
 CHOICES = strategies.binary(min_size=steps.CHOICES, max_size=steps.CHOICES)
@@ -115,6 +116,12 @@ def test_autograd_hears_of_a_write_borrow_when_it_ends_too():
         loss.backward()
 
 
+def test_autograd_hears_of_an_export_to_mpi():
+    saved = torch.ones(2)
+    mpi.capsule_for(ud.asarray(saved), (1, 0))
+    assert saved._version
+
+
 _slowly = jax.jit(lambda square: jax.lax.fori_loop(0, 10, lambda _, power: power @ square, square))
 
 
@@ -134,6 +141,7 @@ def test_removing_a_wait_or_a_hold_is_caught(site):
     def check():
         _run_examples()
         test_autograd_hears_of_a_write_borrow_when_it_ends_too()
+        test_autograd_hears_of_an_export_to_mpi()
         for seed in range(100):
             run_seed(seed)
         test_a_snapshot_of_shared_host_memory_is_taken_at_the_call()

@@ -3,9 +3,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import unidev as ud
 from tests.support.arrays import assert_same, make, param
@@ -149,3 +151,24 @@ def test_a_receive_changes_no_jax_array_that_shared_the_memory(mpi_buffer):
     np.frombuffer(mpi_buffer(x, write=True), "float32")[...] = 7
     assert_same(x.native, np.full_like(VALUES, 7))
     assert_same(in_jax.native, VALUES)
+
+
+@pytest.mark.parametrize("device", [param("torch:cpu"), param("torch:cuda:0")])
+def test_autograd_hears_of_a_receive_alone(mpi_buffer, device):
+    from mpi4py import MPI
+
+    comm, saved = SimpleNamespace(Send=MPI.buffer.frombuffer, Recv=MPI.buffer.frombuffer), make(VALUES, device)
+    x, weight = ud.asarray(saved), torch.ones_like(saved, requires_grad=True)
+    loss = (weight * saved).sum()
+    comm.Send(x, readonly=True)
+    with pytest.raises(BufferError, match="not writable"):
+        comm.Send(x, readonly=False)  # A receive that is taken for a send.
+    with ud.borrow(x, order="C") as buffer:
+        mpi_buffer(buffer)
+        with pytest.raises(BufferError, match="not writable"):
+            mpi_buffer(buffer, write=True)
+    loss.backward(retain_graph=True)
+    assert_same(weight.grad, VALUES)
+    comm.Recv(x, readonly=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()

@@ -58,6 +58,41 @@ def gpu_memory_goes_only_to_an_mpi_that_may_take_it():
             assert MPI.buffer.frombuffer(x).address == x.ptr
 
 
+def autograd_hears_of_a_receive_and_not_of_a_send():
+    def after(transfer, to):
+        weight, saved = torch.ones(3, 4, requires_grad=True), torch.tensor(VALUES + world.rank)
+        loss = (weight * saved).sum()
+        transfer(ud.asarray(saved).to_device(to))
+        loss.backward()
+        np.testing.assert_array_equal(weight.grad, VALUES + world.rank)
+
+    def receive(x):
+        request = world.Isend(-VALUES, other)
+        world.Recv(x, other)
+        request.Wait()
+
+    def send(x):
+        request = world.Isend([x[:], MPI.FLOAT], dest=other)
+        world.Recv(np.empty_like(VALUES), other)
+        request.Wait()
+        MPI.COMM_SELF.Send(
+            x,
+            dest=MPI.PROC_NULL,
+        )
+
+    def reduce_borrowed(x):
+        with ud.borrow(x, order="C") as buffer:
+            world.Allreduce(buffer, np.empty_like(VALUES))
+
+    other = 1 - world.rank
+    for to in ("torch", "numpy"):
+        for write in (receive, lambda x: world.Allreduce(MPI.IN_PLACE, x), lambda x: world.Bcast(x[1])):
+            with pytest.raises(RuntimeError, match="modified by an inplace"):
+                after(write, to)
+        after(send, to)
+        after(reduce_borrowed, to)
+
+
 def main():
     control = np.zeros_like(VALUES)
     world.Sendrecv(np.asfortranarray(VALUES), 1 - world.rank, recvbuf=control)
@@ -81,6 +116,7 @@ def main():
     with ud.borrow(total, order="C", write=True) as buffer:
         world.Iallreduce(MPI.IN_PLACE, buffer).Wait()
     np.testing.assert_array_equal(total, 4 * VALUES.T)
+    autograd_hears_of_a_receive_and_not_of_a_send()
     gpu_memory_goes_only_to_an_mpi_that_may_take_it()
     print(f"rank {world.rank} is done")
 

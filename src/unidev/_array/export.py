@@ -43,7 +43,7 @@ def to_capsule(
     if array._device.sharded:
         raise ExchangeError("this array is sharded over several devices; gather it on one with to_device")
     if mpi.is_asking():
-        return mpi.capsule_for(array, max_version)
+        return mpi.capsule_for(array, max_version, sys._getframe(1).f_back)
     copy = checked_copy(copy)
     copy = True if why_copied(array, copy) else copy
     native, device = unwrap(array)

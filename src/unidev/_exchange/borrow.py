@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from unidev._exchange.lending import await_download, buffer_of, claim_for_writin
 from unidev._exchange.request import needs_of, unplaced_if_unnamed, unwrap_for
 from unidev._exchange.routes import Route, own_route, route_for
 from unidev._exchange.wrapper import Wrapper, leave_share, public_native, replace_value, unwrap, wrap
+
+# The wrappers that borrows for reading have yielded, by id.
+only_read: weakref.WeakValueDictionary[int, Wrapper] = weakref.WeakValueDictionary()
 
 
 def borrow(
@@ -106,7 +110,11 @@ def borrowed(
         with scope as view, contextlib.ExitStack() as watches:
             for observer in () if write else runtime.current.observers:
                 watches.enter_context(observer.around_read_borrow(view, device, on))
-            yield view if target is not None else wrap(view, device, on if device.entry_stream is None else None)
+            if target is None:
+                view = wrap(view, device, on if device.entry_stream is None else None)
+                if not write:
+                    only_read[id(view)] = view
+            yield view
     except Exception:
         if not is_exiting():  # A borrow left open at exit is closed after the modules that it needs have gone.
             raise

@@ -38,6 +38,7 @@ def lend_capsule(
     *,
     copied: bool = False,
     needs: Abilities | None = None,
+    writable: bool = True,
 ) -> tuple[Any, Loan]:
     """A capsule for use on `stream`, and its loan. `needs` is what the consumer can hold, if that is known."""
     backends, ordinal = imported_backends(), device.ordinal
@@ -76,6 +77,7 @@ def lend_capsule(
     if copied:
         layout.readonly, buffer.immutable = False, abilities.immutable
 
+    layout.readonly = layout.readonly or not writable
     readonly = layout.readonly or abilities.immutable
     if ordinal is None:
         loan = Loan(buffer, keeper, readonly)
