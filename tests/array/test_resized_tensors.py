@@ -108,12 +108,12 @@ def test_the_work_of_a_dropped_view_ends_before_its_memory_is_reused():
             lane.stall()
             read = view + 0
         del view
-        ptr = tensor.data_ptr()
         tensor.untyped_storage().resize_(0)
         reused = [torch.zeros(2**16, device="cuda") for _ in range(64)]
         races.drain()
-        return ptr in {each.data_ptr() for each in reused}, float(read.min())
+        del reused
+        return float(read.min())
 
-    assert [least for _, least in races.outcomes(lambda: attempt(lambda x: ud.to(x, "cupy")))] == [1] * 3
-    for is_reused, least in races.outcomes(lambda: attempt(cupy.from_dlpack)):  # The control.
-        assert least == 0 or not is_reused
+    torch.cuda.empty_cache()  # The freed block must be among the first to be reused.
+    assert races.outcomes(lambda: attempt(lambda x: ud.to(x, "cupy"))) == [1] * 3
+    assert 0 in races.outcomes(lambda: attempt(cupy.from_dlpack))
