@@ -206,3 +206,8 @@ def test_the_check_sees_a_write_that_is_still_queued(source):
 
     assert races.outcomes(lambda: attempt(True)) == [True] * 3
     assert races.outcomes(lambda: attempt(False)) == [False] * 3  # The control's write is unseen.
+
+
+def test_explain_leaves_no_check(sim):
+    assert ud.explain(sim.cupy.array([1, 300], dtype="i4"), "torch", dtype="int8").action == "copy"
+    assert not runtime.current.pending_checks

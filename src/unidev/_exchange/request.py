@@ -21,7 +21,7 @@ from unidev._exchange.casts import DTypeRule
 from unidev._exchange.foreign import admit_unreported, is_array
 from unidev._exchange.handover import foresee, hand_over
 from unidev._exchange.lending import await_download
-from unidev._exchange.narrowing import require_integers_fit
+from unidev._exchange.narrowing import hides_memory, require_integers_fit
 from unidev._exchange.routes import has_reader, own_route, route_for, route_named, routes
 from unidev._exchange.transfers import start_upload
 from unidev._exchange.wrapper import Wrapper, unwrap, unwrap_announced, why_copied
@@ -54,16 +54,6 @@ def unplaced_if_unnamed(result: Any, origin: BackendDevice, device: BackendDevic
     if not device.draws_work or origin.backend is device.backend or as_target(target).kind is not None:
         return result
     return device.backend.left_unplaced(result, device)
-
-
-def _hides_memory(native: Any, origin: BackendDevice) -> bool:
-    """Whether it is a mutable framework's stand-in for other values, as under `torch.compile` and `torch.func`."""
-    if not origin.backend.immutable:
-        try:
-            origin.backend.layout(native, origin)
-        except ExchangeError:
-            return True
-    return False
 
 
 def is_single(x: Any) -> bool:
@@ -119,6 +109,9 @@ def for_each(tree: trees.Tree, indices: Sequence[int], action: Callable[[int], o
 
 
 class Request:
+    # False for `explain`, which must leave no error for later.
+    will_cast = True
+
     def __init__(self, target: Any, dtype: Any, copy: Any, stream: Any, order: Any, non_blocking: bool = False) -> None:
         self.target, self.copy, self.stream, self.order = target, checked_copy(copy), stream, _checked_order(order)
         if route_named(target) is None:
@@ -129,16 +122,14 @@ class Request:
         if not self.rule:
             return None
         dtype = self.rule(origin.backend.dtype_of(native))
-        if dtype is not None and dtype.kind in "iu":
-            for part, device in map(origin.backend.admit, origin.backend.local_parts(native)):
-                if not _hides_memory(part, device):
-                    require_integers_fit(part, device, dtype)
+        if dtype is not None:
+            require_integers_fit(native, origin, dtype, self.will_cast)
         return dtype
 
     def native_to(self, native: Any, origin: BackendDevice, private: bool = False) -> Any:
         device, dtype = resolve_device(self.target, origin), self.cast_of(native, origin)
         needs, copy = needs_of(self.order, device), self.copy
-        if needs and origin.backend is device.backend and _hides_memory(native, origin):
+        if needs and origin.backend is device.backend and hides_memory(native, origin):
             # Its strides, in elements, still tell whether it is row-major.
             strides = indexing_of[origin.backend].strides(native)
             if Layout(0, tuple(native.shape), strides, _BYTE, None).is_row_major():

@@ -101,6 +101,7 @@ def explain(
     For a tree it is that of the array that fares worst. A DLPack capsule is refused, since a look uses it up.
     """
     request, (tree, chosen) = Request(target, dtype, copy, stream, order), arrays_in(x)
+    request.will_cast = False
     ranks = ranks_in(tree.leaves, target)
     return request.plan_for_leaves(tree, chosen) if ranks is None else ranks.explain(request, tree, chosen)
 
