@@ -9,7 +9,7 @@ import torch
 
 import unidev as ud
 from tests.support.arrays import assert_same, make, param
-from unidev._backends.torch import moves
+from unidev._backends.torch import resizes
 
 pytestmark = pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 
@@ -32,7 +32,7 @@ REALLOCATIONS = {
 @pytest.fixture(params=[param("torch:cpu"), param("torch:cuda:0")])
 def tensor(request, monkeypatch):
     """On the host it stays resizable when lent, as on a GPU."""
-    monkeypatch.setattr(moves, "_forbid_resizing", lambda keeper: None)
+    monkeypatch.setattr(resizes, "_forbid_resizing", lambda keeper: None)
     return make(ONES, request.param)
 
 

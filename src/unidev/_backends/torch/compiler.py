@@ -37,6 +37,12 @@ def trace_instead(original: Any, stand_in: Callable[..., Any]) -> None:
     original._torchdynamo_inline = FunctionType(_forwarder.__code__.replace(co_names=names), globals())
 
 
+def skip_frames(*functions: Any) -> None:
+    """Keep the tracer from compiling these by themselves, after a graph break."""
+    for function in functions:
+        sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
+
+
 def leave_uncompiled(module: ModuleType) -> None:
     """After a graph break, the tracer compiles each function that is called. Not this module's, nor their callees."""
     from torch._C._dynamo.eval_frame import set_code_exec_strategy

@@ -12,7 +12,7 @@ from torch import Tensor, from_numpy, strided
 from torch.autograd import forward_ad
 
 from unidev._backends.protocol.backend import Backend, BackendDevice, always
-from unidev._backends.torch import foreign, moves, pool, versions
+from unidev._backends.torch import foreign, moves, pool, resizes, versions
 from unidev._backends.torch.compiler import require_no_recording
 from unidev._backends.torch.operators import OPERATORS
 from unidev._backends.torch.streams import current_stream_getter, record_stream
@@ -49,7 +49,7 @@ _import_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 def _new_buffer(tensor: Any, stream: Stream) -> Buffer:
     """The allocator knows on which stream it made a block, and spares it for any other that it is told of. Hot path."""
     if stream is HOST:
-        return moves.host_buffer()
+        return resizes.host_buffer()
     # The allocator takes every thread's default stream for one. The legacy stream follows them all.
     record_stream(tensor, stream._handle if stream._thread is None else LEGACY, stream._ordinal)
     return Buffer(stream)
@@ -395,5 +395,6 @@ def _check_is_plain(tensor: Any) -> None:
 
 
 moves.install()
+resizes.install()
 foreign.install()
 BACKEND = TorchBackend()
