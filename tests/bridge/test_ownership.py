@@ -1,6 +1,7 @@
 """Whose memory a body's arguments and results are, and what happens when a weight changes under a gradient."""
 
 import collections
+import ctypes
 import dataclasses
 import functools
 import sys
@@ -14,13 +15,14 @@ import pytest
 import torch
 
 import unidev as ud
-from tests.support.arrays import DEVICES, assert_same, make, param, pointer
+from tests.support.arrays import DEVICES, assert_same, make, param, pointer, read
 from tests.support.bodies import like
 from unidev._bridge import closures
 
 X = np.array([0.5, -1.0, 2.0], np.float32)
 MUTABLE = [one for one in DEVICES if "jax" not in one.id]
 JAX = [param("jax:cpu"), param("jax:cuda:0")]
+TORCH = [param("torch:cpu"), param("torch:cuda:0")]
 EAGER_AND_JIT = pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
 
 
@@ -307,10 +309,8 @@ def test_plain_data_is_passed_over_and_too_many_arrays_are_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["kept", "again"])
-@pytest.mark.parametrize(
-    ("target", "change"),
-    [("torch:cpu", "write"), ("torch:cpu", "assign"), pytest.param("torch:cuda:0", "assign", marks=pytest.mark.gpu)],
-)
+@pytest.mark.parametrize("change", ["write", "assign"])
+@pytest.mark.parametrize("target", TORCH)
 def test_a_change_through_data_where_torch_itself_is_right(target, change, transform):
     weight = make(X, target)
     backward = _with_jax(ud.runs_on(target, returns=like)(lambda x: x * (weight + 0)), transform)
@@ -320,6 +320,123 @@ def test_a_change_through_data_where_torch_itself_is_right(target, change, trans
             backward()
     else:
         assert_same(backward(), X)
+
+
+THROUGH_DATA = {
+    "mul_": lambda weight: weight.data.mul_(2),
+    "step": lambda weight: setattr(weight, "data", weight.data.sub_(1e-6)),
+    "swap": lambda weight: weight.data.copy_(weight.data.flip(0)),
+    "assign": lambda weight: setattr(weight, "data", weight.data * 2),
+}
+
+
+@EAGER_AND_JIT
+@pytest.mark.parametrize("change", THROUGH_DATA)
+@pytest.mark.parametrize("target", TORCH)
+def test_a_change_through_data_to_a_weight_that_the_gradient_needs(target, change, transform):
+    weight = torch.nn.Parameter(make(X, target))
+    function = ud.runs_on(target, returns=like)(lambda x: x * weight)
+    assert_same(_with_jax(function, transform)(), X)
+    backward = _with_jax(function, transform)
+    THROUGH_DATA[change](weight)
+    own = (weight * weight).sum()
+    # JAX makes it a ValueError in a function that has run before.
+    with pytest.raises((RuntimeError, ValueError), match=r"has changed|modified by an inplace operation"):
+        backward()
+    own.backward()
+    assert_same(_with_jax(function, transform)(), read(weight.detach()))
+
+
+@pytest.mark.parametrize("is_counted", [True, False])
+@pytest.mark.parametrize("use", ["data", "checkpoint"])
+@pytest.mark.parametrize("target", TORCH)
+def test_a_changed_weight_whose_version_autograd_does_not_check(target, use, is_counted):
+    from torch.utils.checkpoint import checkpoint
+
+    weight = make(X, target)
+
+    def body(x):
+        return x * weight.data if use == "data" else checkpoint(lambda x: x * weight, x, use_reentrant=False)
+
+    backward = _with_jax(ud.runs_on(target, returns=like)(body), lambda function: function)
+    (weight if is_counted else weight.data).mul_(2)
+    with pytest.raises(RuntimeError, match="has changed"):
+        backward()
+
+
+def test_a_weight_that_only_a_raw_kernel_reads_in_the_backward_pass():
+    weight = torch.tensor(X)
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight):
+            context.save_for_backward(weight)
+            return x * weight
+
+        @staticmethod
+        def backward(context, seed):
+            raw = (ctypes.c_float * 3).from_address(context.saved_tensors[0].data_ptr())
+            return seed * torch.tensor(list(raw)), None
+
+    backward = _with_jax(ud.runs_on("torch:cpu", returns=like)(lambda x: Scale.apply(x, weight)), lambda each: each)
+    weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        backward()
+
+
+@EAGER_AND_JIT
+@pytest.mark.parametrize("target", TORCH)
+def test_statistics_that_the_body_keeps_may_change(target, transform):
+    norm = torch.nn.BatchNorm1d(1).to(target.removeprefix("torch:"))
+    function = ud.runs_on(target, returns=like)(lambda x: norm(x[:, None] + 1)[:, 0] + x)
+    first, second = (_with_jax(function, transform) for _ in range(2))
+    np.testing.assert_allclose([first(), second()], 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_gpus_checksum_tells_which_tensor_has_changed(device, monkeypatch):
+    from unidev._backends.torch import checksums
+
+    monkeypatch.setattr(checksums, "_BATCH_BYTES", 2**16)
+    dtypes = torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.int64
+    tensors = [(torch.arange(size, device=device) % 99 + 1).to(dtype)[1:] for dtype in dtypes for size in (4, 70_001)]
+    tensors += [tensors[-3].clone().conj(), torch.rand(5, 6, device=device).T[::2], torch.ones((), device=device)]
+    before = checksums.summed_together(tensors)
+    assert checksums.summed_together(tensors[::-1]) == before[::-1]
+    for at, tensor in enumerate(tensors):
+        tensor[(-1,) * tensor.ndim] = 0
+        now = checksums.summed_together(tensors)
+        assert [index for index in range(len(tensors)) if now[index] != before[index]] == [at]
+        before = now
+    weight = torch.ones(4096, device=device)
+    changes = weight, -weight, weight * 2, torch.nextafter(weight, 2 * weight)
+    assert len(set(checksums.summed_together(changes))) == len(changes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("replay", "expected"), [(False, 2), (True, 0)])
+def test_each_pass_waits_once_for_all_the_weights(replay, expected):
+    weights = [torch.ones(3, device="cuda") for _ in range(300)]
+    function = ud.runs_on("torch", returns=like, replay=replay)(lambda x: x * weights[0] * weights[-1])
+    x = make(X, "jax:cuda:0")
+    for _ in range(4):
+        with ud.trace() as trace:
+            gradient = jax.grad(lambda x: function(x).sum())(x)
+        assert_same(gradient, np.ones_like(X))
+    assert sum("are checked for changes" in event.reason for event in trace.events) == expected
+
+
+@pytest.mark.gpu
+def test_no_checksum_is_taken_under_a_capture():
+    from unidev._backends.torch.transforms import TRANSFORMS
+
+    weight = torch.ones(3, device="cuda")
+    result = weight * 2
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        assert TRANSFORMS.fingerprints([weight], True) == TRANSFORMS.fingerprints([weight], False)
+        torch.mul(weight, 3, out=result)
+    graph.replay()
+    assert result.tolist() == [3] * 3
 
 
 class Trainer(torch.nn.Module):

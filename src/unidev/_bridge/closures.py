@@ -7,7 +7,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, TypeAlias
@@ -37,17 +37,20 @@ _CONTAINERS = (*_MAPPINGS, list, tuple, deque, set, frozenset)
 class History:
     """The states, in each forward pass of one call, of the arrays that `roots` lead to.
 
-    `scratch` has the arrays that the body and each rule write themselves, which may change.
+    `scratch` has the arrays that the body and each rule write themselves, which may change. See `fingerprints` for
+    `may_wait`.
     """
 
-    def __init__(self, name: str, roots: Mapping[Any, Any], scratch: dict[str, set[Any]]) -> None:
-        self._name, self._roots, self._scratch = name, roots, scratch
+    def __init__(self, name: str, roots: Mapping[Any, Any], scratch: dict[str, set[Any]], may_wait: bool) -> None:
+        self._name, self._roots, self._scratch, self._may_wait = name, roots, scratch, may_wait
         self._states: dict[int, Marks] = {}
         self._latest, self._lock = 0, threading.Lock()
 
-    def _marks(self, omitted: Backend | None = None) -> Marks:
-        """With `omitted`, the body does not run again, so no number matters."""
-        marks: Marks = {}
+    def _marks(self) -> Marks:
+        return {path: mark for marks in self._marks_by_backend(True).values() for path, mark in marks.items()}
+
+    def _marks_by_backend(self, with_numbers: bool) -> dict[Backend | None, Marks]:
+        arrays: defaultdict[Backend, dict[tuple[Any, ...], Any]] = defaultdict(dict)
         numbers: Marks = {}
         names = {"training"}  # torch's own code is not looked into.
         tables = []
@@ -59,19 +62,23 @@ class History:
                 )
             native = inspected_native(item) if isinstance(item, Wrapper) else item
             if (backend := backend_of_type[type(native)]) is not None:
-                if backend is not omitted and not self._is_scratch(path):
-                    marks[path] = transforms_of(backend).fingerprint(native)
+                if not self._is_scratch(path):
+                    arrays[backend][path] = native
             elif type(item) in _NUMBERS:
                 numbers[path] = item
             elif type(item) is FunctionType:
                 names |= _names_in(item.__code__)
             elif isinstance(item, _MAPPINGS) and len(item) > _FEW_ITEMS:
                 tables.append((path, item))
-        if omitted is None:  # A trainer's other attributes, such as its latest loss, may change.
+        marks: dict[Backend | None, Marks] = {}
+        for backend, found in arrays.items():
+            fingerprints = transforms_of(backend).fingerprints(list(found.values()), self._may_wait)
+            marks[backend] = dict(zip(found, fingerprints, strict=True))
+        if with_numbers:  # A trainer's other attributes, such as its latest loss, may change.
             for path, table in tables:
                 numbers |= {(*path, key): table[key] for key in table.keys() & names if type(table[key]) in _NUMBERS}
             named = [at for at in numbers if _last_name(at) in names and not self._is_scratch(at)]
-            marks |= {at: repr(numbers[at]) for at in named}
+            marks[None] = {at: repr(numbers[at]) for at in named}
         return marks
 
     def _is_scratch(self, path: tuple[Any, ...]) -> bool:
@@ -95,12 +102,18 @@ class History:
                 self._states.pop(self._latest - _MOST_STATES, None)
             return self._latest
 
-    def check(self, memo: Memo, guarded: Backend | None = None) -> None:
-        """Raises unless the state is the one that the forward pass of `memo` saw, but for the arrays of `guarded`."""
+    def check(self, memo: Memo, guarded: Backend | None = None) -> list[tuple[Any, Any]]:
+        """Raises unless the state is the one that the forward pass of `memo` saw.
+
+        With `guarded`, the body does not run again. So no number matters, and that framework's arrays only if its
+        record has saved them: of those that have changed, it returns the old and the new fingerprint.
+        """
         stamp = memo.stamp if memo.read_stamp is None else self._latest if self._latest < 2 else memo.read_stamp()
         if not stamp:
-            return
-        before, now = self._states.get(stamp), self._marks(guarded)
+            return []
+        before, by_backend = self._states.get(stamp), self._marks_by_backend(guarded is None)
+        own = {} if guarded is None else by_backend.pop(guarded, {})
+        now = {path: mark for marks in by_backend.values() for path, mark in marks.items()}
         changed = [path for path, mark in (before or {}).items() if now.get(path, mark) != mark]
         if changed or (before is None and (guarded is None or now)):
             which = _named(changed[0]) if changed else ""
@@ -109,6 +122,7 @@ class History:
                 "since the forward pass, so the gradient would be wrong; change it after the backward pass, "
                 "or pass it as an argument"
             )
+        return [(mark, own[path]) for path, mark in (before or {}).items() if own.get(path, mark) != mark]
 
 
 def _last_name(path: tuple[Any, ...]) -> str | None:

@@ -73,7 +73,8 @@ class Operation:
     def history(self) -> History:
         function = self.call.function
         readers = [function.body] if self.is_automatic or function.linear else []
-        return History(function.name, self.call.closure_roots([*readers, function.vjp, function.jvp]), function.scratch)
+        roots = self.call.closure_roots([*readers, function.vjp, function.jvp])
+        return History(function.name, roots, function.scratch, may_wait=not function.replay)
 
     def learning(self, role: str, memo: Memo) -> Scope:
         return self.history.learning(role) if memo.checks else contextlib.nullcontext()

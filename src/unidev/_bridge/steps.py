@@ -3,6 +3,7 @@
 The caller's framework asks for them and runs them. All the work is done on arrays of the body's framework.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -319,10 +320,12 @@ class Cotangent(Derivative):
     def perform(self, arrays: Sequence[Any], frame: Frame, out: Sequence[Any], memo: Memo | None) -> list[Any]:
         if memo is None or memo.record is None or memo.record[:2] != (self.parent, self.wanted):
             return super().perform(arrays, frame, out, memo)
-        if memo.checks:  # The record may share another framework's memory, whose changes its own cannot see.
-            self.operation.history.check(memo, self.operation.call.backend)
+        call = self.operation.call
+        # The record's framework sees neither changes to another's memory, nor all of those to its own.
+        changes = self.operation.history.check(memo, call.backend) if memo.checks else []
         pull_back, memo.record = memo.record[2], None
-        gradients: list[Any] = pull_back(spread(self.given, arrays[self.primals :]))
+        with call.transforms.as_written(changes) if changes else contextlib.nullcontext():
+            gradients: list[Any] = pull_back(spread(self.given, arrays[self.primals :]))
         return gradients
 
     def work(self, arrays: Sequence[Any], frame: Frame, out: Sequence[Any] = ()) -> list[Any]:

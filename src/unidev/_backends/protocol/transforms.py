@@ -144,6 +144,14 @@ class Transforms:
         """Equal to an earlier one if the array is as it was then."""
         return Identity(native)
 
+    def fingerprints(self, natives: Sequence[Any], may_wait: bool) -> list[Any]:
+        """Of many at once. Unless it `may_wait` for a GPU, a framework that counts writes goes by that count there."""
+        return list(map(self.fingerprint, natives))
+
+    def as_written(self, changes: Sequence[tuple[Any, Any]]) -> Scope:
+        """A scope in which a record of its own refuses the arrays that went from one fingerprint to the other."""
+        return contextlib.nullcontext()
+
     def baked_in(self, native: Any) -> Callable[[Any], object] | None:
         """Reads what a CUDA graph that uses `native` has fixed of it, if that can change."""
         return None

@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from itertools import compress
 from typing import Any
 
-import numpy as np
 import torch
 from torch.autograd import forward_ad
 
@@ -20,18 +19,18 @@ from unidev._backends.protocol.transforms import (
     Scope,
     Step,
     Transforms,
-    checksum,
+    spread,
     substitute,
 )
 from unidev._backends.torch import autograd, custom_op
 from unidev._backends.torch.autograd import conjugates
+from unidev._backends.torch.checksums import checksums
 from unidev._backends.torch.compiler import is_recording
 from unidev._backends.torch.memory import BACKEND
 from unidev._backends.torch.streams import current_torch_stream, torch_stream
+from unidev._backends.torch.writes import UseWatch
 from unidev._core import runtime
-from unidev._core.carrier import host_view
 from unidev._core.cuda.streams import Stream
-from unidev._core.layout import Layout
 
 
 class _OnStream:
@@ -85,20 +84,17 @@ def _state_on_host(tensor: Any) -> object:
     return tensor.data_ptr(), TRANSFORMS.count_writes([tensor]), tensor.item() if tensor.numel() == 1 else None
 
 
-def _behind_autograd(tensor: Any) -> object:
-    """What `data` can change with no new version. Reading a GPU's values would make the host wait."""
+def _is_plain(tensor: Any) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
-        return None
-    if _is_wrapped(tensor) or tensor.is_nested or tensor.is_quantized:
-        return None
-    if not (tensor.is_cpu and tensor.numel() and tensor.data_ptr()):
-        return tensor.data_ptr()
-    span = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
-    if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():  # It was resized.
-        return tensor.data_ptr()
-    # `numpy()` would refuse some dtypes, and forbid the tensor to grow.
-    block = Layout(tensor.data_ptr(), (span * tensor.itemsize,), (1,), np.dtype(np.uint8), None, readonly=True)
-    return checksum(np, host_view(block, tensor))
+        return False
+    return not (_is_wrapped(tensor) or tensor.is_nested or tensor.is_quantized)
+
+
+def _refuse_changed(_at: int) -> None:
+    raise RuntimeError(
+        "a tensor that the body closes over has changed since the forward pass, so the gradient would be wrong; "
+        "change it after the backward pass, or pass it as an argument"
+    )
 
 
 def _no_path(rule: str) -> TypeError:
@@ -182,8 +178,24 @@ class TorchTransforms(Transforms):
     def count_writes(self, arrays: Sequence[Any]) -> int:
         return sum([tensor._version for tensor in arrays if not tensor.is_inference()])
 
-    def fingerprint(self, native: Any) -> Any:
-        return Identity(native), None if native.is_inference() else native._version, _behind_autograd(native)
+    def fingerprints(self, natives: Sequence[Any], may_wait: bool) -> list[Any]:
+        plain = list(map(_is_plain, natives))
+        sums = spread(plain, checksums(list(compress(natives, plain)), may_wait))
+        return [
+            (Identity(tensor), None if tensor.is_inference() else tensor._version, values)
+            for tensor, values in zip(natives, sums, strict=True)
+        ]
+
+    @contextlib.contextmanager
+    def as_written(self, changes: Sequence[tuple[Any, Any]]) -> Iterator[None]:
+        tensors = [same() for (same, *_), now in changes if same == now[0]]
+        counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+        # Autograd refuses what it has saved, for any kernel. The user's own graphs then get their versions back.
+        with torch.autograd._unsafe_preserve_version_counter(counted):
+            torch.autograd.graph.increment_version(counted)
+            # It does not know what was saved as `data`, nor what a checkpoint reads again.
+            with UseWatch(tensors, _refuse_changed) if tensors else contextlib.nullcontext():
+                yield
 
     def baked_in(self, native: Any) -> Callable[[Any], object] | None:
         if native.layout is not torch.strided or _is_wrapped(native) or custom_op.is_stand_in(native):

@@ -34,6 +34,8 @@ def _written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 class _Watch(TorchDispatchMode):
+    _watched = staticmethod(_written_by)
+
     def __init__(self, views: Sequence[Any], before_write: Callable[[int], None]) -> None:
         super().__init__()
         self._storages, self._before_write = [_storage_of(view) for view in views], before_write
@@ -43,11 +45,18 @@ class _Watch(TorchDispatchMode):
         return False  # Otherwise the first call imports the compiler, which takes seconds.
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for written in map(_storage_of, _written_by(operator, args, kwargs or {})):
+        for written in map(_storage_of, self._watched(operator, args, kwargs or {})):
             for at, storage in enumerate(self._storages):
                 if written is not None and written is storage:
                     self._before_write(at)
         return operator(*args, **(kwargs or {}))
+
+
+class UseWatch(_Watch):
+    """Tells of reads too."""
+
+    supports_higher_order_operators = True
+    _watched = staticmethod(lambda operator, args, kwargs: tree_leaves((args, kwargs)))
 
 
 def call_watching(
