@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 import threading
 import types
@@ -232,6 +233,62 @@ def test_what_a_module_caches_is_forgotten(place, where):
         value, gradients = total({"weight": params["weight"] * scale})
         assert (value, gradients["weight"].tolist()) == (8 * scale, [2] * 4)
     assert (module.table, module.rows, vars(module.helper), module.lazy) == ({"inner": {}}, [], {}, None)
+
+
+def _memoizing(kind, cache):
+    class Memoizing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(4))
+            self.lock = threading.Lock() if kind == "method of a module with a lock" else None
+            self.bound = cache(self.twice) if kind == "bound method" else None
+
+        def twice(self):
+            return self.weight * 2
+
+        method = cache(twice)
+        nested = cache(lambda self: {"scale": self.method()})
+        number = cache(lambda self: float(self.weight.detach().mean()))
+
+        def forward(self, x):
+            if kind == "number":
+                return x * self.twice() * self.number() / self.weight.detach()
+            if kind == "closure":
+                return x * closure()
+            return x * (self.bound() if self.bound else self.method() if "method" in kind else self.nested()["scale"])
+
+    module = Memoizing()
+    closure = cache(lambda: module.nested()["scale"]) if kind == "closure" else None
+    return module
+
+
+@pytest.mark.parametrize("was_called", [False, True])
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache(4)], ids=["unbounded", "bounded"])
+@pytest.mark.parametrize(
+    "kind", ["method", "method of a module with a lock", "bound method", "nested", "number", "closure"]
+)
+def test_what_a_memoized_function_computes_from_the_module_is_forgotten(kind, cache, was_called):
+    module = _memoizing(kind, cache)
+    if was_called:
+        module(torch.ones(4))
+    apply, params, state = ud.as_jax(module)
+    total = jax.value_and_grad(lambda params: apply(params, state, jnp.ones(4))[0].sum())
+    for scale, run in [(2, total), (3, total), (4, jax.jit(total))]:
+        value, gradients = run({"weight": params["weight"] * scale})
+        assert (value, gradients["weight"].tolist()) == (8 * scale, [2] * 4)
+        assert module(torch.ones(4)).tolist() == [2] * 4
+
+
+def test_a_memoized_function_that_cannot_read_the_module_keeps_its_results():
+    ramp = functools.cache(lambda length: torch.arange(length))
+
+    class Ramp(torch.nn.Module):
+        def forward(self, x):
+            return x + ramp(len(x))
+
+    apply = ud.as_jax(Ramp())[0]
+    assert [apply({}, {}, jnp.zeros(2))[0].tolist() for _ in range(2)] == [[0, 1]] * 2
+    assert ramp.cache_info().misses == 1
 
 
 def test_a_write_to_a_plain_tensor_is_refused_and_undone():

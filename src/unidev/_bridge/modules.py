@@ -11,6 +11,7 @@ import numpy as np
 from unidev._backends.protocol.transforms import Spec
 from unidev._backends.registry import backend_named
 from unidev._bridge import templates
+from unidev._bridge.caches import Caches
 from unidev._bridge.call import as_array, spec_of
 from unidev._bridge.closures import arrays_under
 from unidev._bridge.decorator import runs_on
@@ -74,7 +75,7 @@ class _Model:
     def __init__(self, module: Any, options: Options) -> None:
         from unidev._backends.torch.modules import Stateless
 
-        self.module = Stateless(module, lambda root: (array for _, array in arrays_under({"module": root})))
+        self.module = Stateless(module, lambda root: (array for _, array in arrays_under({"module": root})), Caches())
         self._name, self._options = type(module).__name__, options
         self._names = [*self.module.parameters, *self.module.buffers]
         self._signatures: dict[Any, _Signature] = {}

@@ -24,9 +24,12 @@ _CHANGES_ARGUMENT = (
 
 
 class Stateless:
-    """Runs a module on other tensors than its own. `arrays_of` gives the arrays that an object leads to."""
+    """Runs a module on other tensors than its own.
 
-    def __init__(self, module: Any, arrays_of: Callable[[Any], Iterable[Any]]) -> None:
+    `arrays_of` gives the arrays that an object leads to, and `caches` is a new `_bridge.caches.Caches`.
+    """
+
+    def __init__(self, module: Any, arrays_of: Callable[[Any], Iterable[Any]], caches: Any) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"as_jax takes a torch.nn.Module, not a {type(module).__name__}")
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
@@ -55,7 +58,7 @@ class Stateless:
             self._fill(dict.fromkeys(tensors))
             if not any(id(array) in names for array in arrays_of(attempt)):
                 break  # Otherwise a closure leads back to the original, whose own tensors must then make way.
-        self._attributes = Attributes(self._parts, tensors.values())
+        self._attributes, self._caches = Attributes(self._parts, tensors.values()), caches
 
     def _fill(self, tensors: Mapping[str, Any]) -> None:
         for table, key, name in self._slots:
@@ -92,12 +95,14 @@ class Stateless:
         with _lock:
             before, own = self._attributes.snapshot(), {name: table[key] for table, key, name in self._slots}
             try:
+                self._caches.clear()  # Of what the user's own calls have left.
                 restore(left or ([], []))
                 self._set(mode, tensors)
                 yield
             finally:
                 self._fill(own)  # A snapshot leaves out a very long table.
                 restore(before)
+                self._caches.clear()
 
     def _set(self, mode: Sequence[bool], tensors: Mapping[str, Any]) -> None:
         for part, is_training in zip(self._parts, mode, strict=True):
@@ -112,11 +117,14 @@ class Stateless:
         Tensors without values would do for fewer modules, and could not tell the second.
         """
 
-        def attempt(value: int) -> tuple[Any, bool]:
+        def made_up(value: int) -> tuple[Any, bool]:
             tensors = [torch.full(spec.shape, value, dtype=TO_TORCH[spec.dtype], device=self._device) for spec in specs]
             with torch.inference_mode(False), torch.no_grad(), self._seeded(0, self._device) as generators:
                 before = [each.get_state() for each in generators]
                 return run(tensors), not all(map(torch.equal, before, (each.get_state() for each in generators)))
+
+        def attempt(value: int) -> Any:
+            return self._caches.learn(lambda: made_up(value), self._parts)
 
         with _lock:
             # A module that could not be copied may have changed.
