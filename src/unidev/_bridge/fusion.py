@@ -27,7 +27,7 @@ from unidev._core import runtime
 from unidev._core.cuda.streams import Stream, is_capturing
 from unidev._core.errors import ExchangeError
 from unidev._core.layout import Layout
-from unidev._exchange.copies import while_reading
+from unidev._exchange.copies import empty_with_address, while_reading
 from unidev._exchange.lending import existing_buffer
 from unidev._exchange.wrapper import public_native
 
@@ -167,16 +167,14 @@ class _Fused:
 
     def _filled(self, arguments: Sequence[Layout], stream: Stream) -> list[Any] | None:
         """Results that the caller's framework allocates, as for an operation of its own, or else None. Hot path."""
-        home, backend = self._home, self._home.backend
         if (kernel := self._foreign.kernel_for(arguments)) is None:
             return None
-        results = [backend.empty(spec.shape, spec.dtype, home) for spec in kernel.result_specs]
-        # Under a torch.func transform even a new tensor has no memory to show.
-        layouts = [backend.layout(each, home) for each in results if not (0 in each.shape or self._follows(each))]
-        if len(layouts) < len(results):
+        made = [empty_with_address(spec.shape, spec.dtype, self._home) for spec in kernel.result_specs]
+        out = [ptr for _, ptr in made]
+        if not all(out):
             return None
-        kernel.launch(layouts, arguments, stream)
-        return results
+        kernel.launch(out, [layout.ptr for layout in arguments], stream)
+        return [result for result, _ in made]
 
     def _in_jax(self, array: UniArray) -> Any:
         if array._device.backend is self._jax:

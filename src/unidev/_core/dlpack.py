@@ -52,10 +52,6 @@ _legacy_at = _Legacy.from_address
 # The bytes of a tensor that follow its address.
 _FORM = slice(_Legacy.device_type.offset, _Legacy.context.offset)
 _MOST_FORMS = 4096
-# A tensor that is followed by its shape, for each number of axes.
-_WITH_SHAPE: dtypes.LazyTable[int, Any] = dtypes.LazyTable(
-    lambda ndim: type("_WithShape", (_Legacy,), {"_fields_": [("lengths", ctypes.c_int64 * ndim)]})
-)
 _INT64S_AT: dtypes.LazyTable[int, Any] = dtypes.LazyTable(lambda count: (ctypes.c_int64 * count).from_address)
 
 _KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
@@ -126,6 +122,7 @@ class _Exporter(np.ndarray[Any, Any]):
 
 _ONE_BYTE = np.zeros((), np.uint8)
 _write_tensor = struct.Struct(f"N{_FORM.stop - _FORM.start}s").pack_into
+_write_whole = struct.Struct(f"N{ctypes.sizeof(_Legacy) - _FORM.start}s").pack_into
 
 
 def make_capsule(layout: Layout, keeper: object, versioned: bool = False, copied: bool = False) -> Any:
@@ -147,18 +144,22 @@ def make_capsule(layout: Layout, keeper: object, versioned: bool = False, copied
     return capsule
 
 
-def make_unowned_capsule(layout: Layout) -> Any:
-    """A capsule of row-major memory that keeps nothing alive, so that its deleter needs no interpreter. Hot path.
+class UnownedCapsules:
+    """Makes capsules of row-major memory that keep nothing alive, so that their deleter needs no interpreter.
 
-    It must be consumed. XLA would abort on one with no deleter at all.
+    Each must be consumed while this lives, by a consumer that copies the shape. XLA would abort on one with no deleter.
     """
-    shape = layout.shape
-    kind = _WITH_SHAPE[len(shape)]
-    tensor = kind.from_address(block := _raw_allocate(ctypes.sizeof(kind)))
-    _write_tensor(tensor, 0, layout.ptr, _form_of(shape, layout.strides, layout.dtype, layout.ordinal)[0])
-    tensor.shape, tensor.strides, tensor.lengths = block + kind.lengths.offset, 0, shape
-    tensor.context, tensor.deleter = 0, _RAW_FREE
-    return _new_capsule(block, _LEGACY, 0)
+
+    def __init__(self, shape: tuple[int, ...], dtype: dtypes.DType, ordinal: int | None) -> None:
+        self._lengths = (ctypes.c_int64 * len(shape))(*shape)
+        form = *device_of(ordinal), len(shape), *_TYPES[dtype.name], 1, ctypes.addressof(self._lengths)
+        self._rest = bytes(_Legacy(0, *form, deleter=_RAW_FREE))[_FORM.start :]
+
+    def at(self, ptr: int) -> Any:
+        """Hot path."""
+        block = _raw_allocate(ctypes.sizeof(_Legacy))
+        _write_whole(_legacy_at(block), 0, ptr, self._rest)
+        return _new_capsule(block, _LEGACY, 0)
 
 
 @functools.lru_cache(_MOST_FORMS)

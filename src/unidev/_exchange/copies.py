@@ -153,14 +153,14 @@ def _small_host_copy(layout: Layout, target: BackendDevice) -> Any:
         copy = aligned_empty(layout.shape, layout.dtype)
         ctypes.memmove(pointer_of(copy), layout.ptr, nbytes)
         return _give_host_copy(copy, target)
-    copy, destination = _empty_like(layout, target)
+    copy, destination = empty_with_address(layout.shape, layout.dtype, target)
     if destination:
         ctypes.memmove(destination, layout.ptr, nbytes)
     return copy
 
 
 def _gpu_copy(layout: Layout, buffer: Buffer, keeper: object, target: BackendDevice) -> Any:
-    (copy, destination), stream = _empty_like(layout, target), target.current_stream()
+    (copy, destination), stream = empty_with_address(layout.shape, layout.dtype, target), target.current_stream()
     if destination:
         loan = StreamLoan(buffer, keeper, True, stream, False, None)
         runtime.current.driver.copy(destination, layout.ptr, layout.nbytes, usable_handle(stream), stream._ordinal)
@@ -168,12 +168,12 @@ def _gpu_copy(layout: Layout, buffer: Buffer, keeper: object, target: BackendDev
     return copy
 
 
-def _empty_like(layout: Layout, target: BackendDevice) -> tuple[Any, int]:
+def empty_with_address(shape: tuple[int, ...], dtype: DType, target: BackendDevice) -> tuple[Any, int]:
     """A new array and its address, or None and 0 if it has no memory to show, as under a torch.func transform."""
     backend = target.backend
-    array = with_room(backend.empty, layout.shape, layout.dtype, target)
+    array = with_room(backend.empty, shape, dtype, target)
     try:
-        ptr = backend.pointer(array, target) if type(array) is backend.array_type else 0
+        ptr = backend.pointer(array, target) if type(array) is backend.array_type and 0 not in shape else 0
     except RuntimeError:
         ptr = 0
     return array if ptr else None, ptr

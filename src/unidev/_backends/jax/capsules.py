@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from unidev._backends.jax.shares import drop_references
 from unidev._backends.protocol.backend import BackendDevice
 from unidev._core import dlpack
 from unidev._core.cuda.streams import Stream, order, stream_at
+from unidev._core.dtypes import DType
 from unidev._core.layout import Layout, in_bytes, row_major_strides
 from unidev._core.loan import Loan
 
@@ -60,9 +62,10 @@ def imported(layout: Layout, loan: Loan, device: BackendDevice, entry: Stream | 
     return _import_capsule(dlpack.make_capsule(layout, loan), device, entry)
 
 
-def imported_unowned(layout: Layout, device: BackendDevice) -> Any:
-    """For one computation, which the caller orders and keeps the memory for. XLA's thread then needs no Python."""
-    return _import_capsule(dlpack.make_unowned_capsule(layout), device, None)
+def unowned_importer(shape: tuple[int, ...], dtype: DType, device: BackendDevice) -> Callable[[int], Any]:
+    """Gives the array at an address for one computation, which the caller orders and keeps the memory for."""
+    capsules = dlpack.UnownedCapsules(shape, dtype, device.ordinal)
+    return lambda ptr: _import_capsule(capsules.at(ptr), device, None)
 
 
 def inspected(native: Any, device: BackendDevice) -> Layout:

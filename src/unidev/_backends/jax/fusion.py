@@ -1,8 +1,9 @@
 """XLA as the compiler of `agnostic(jit=True)`."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -74,28 +75,29 @@ class ForAnother:
             # XLA puts each result into the donated argument of its shape and dtype.
             fill = jax.jit(lambda out, arrays: self.call(arrays), donate_argnums=0, keep_unused=True)
             executable = fill.lower(outputs, inputs).compile()
-        return Kernel([Spec(each.shape, each.dtype) for each in outputs], executable, self._device)
+        return Kernel(executable, outputs, inputs, self._device)
 
 
-class Kernel(NamedTuple):
+class Kernel:
     """A compiled function that works on row-major GPU memory, whoever owns it."""
 
-    result_specs: list[Spec]
-    executable: Callable[[list[Any], list[Any]], list[Any]]
-    device: BackendDevice
+    def __init__(self, executable: Any, outputs: list[Any], inputs: list[Any], device: BackendDevice) -> None:
+        self.result_specs = [Spec(each.shape, each.dtype) for each in outputs]
+        self._executable, self._compute = executable, device.current_stream()
+        self._importers = [capsules.unowned_importer(each.shape, each.dtype, device) for each in (*outputs, *inputs)]
 
-    def launch(self, out: Sequence[Layout], arguments: Sequence[Layout], stream: Stream) -> None:
-        """It is ordered as if it ran on `stream`. Hot path."""
-        device, compute = self.device, self.device.current_stream()
-        views = [[capsules.imported_unowned(each, device) for each in part] for part in (out, arguments)]
+    def launch(self, out: Sequence[int], arguments: Sequence[int], stream: Stream) -> None:
+        """For the arrays at these addresses. It is ordered as if it ran on `stream`. Hot path."""
+        compute = self._compute
+        views = list(map(operator.call, self._importers, (*out, *arguments)))
         order(compute, stream)
         try:
-            results = self.executable(*views)
-            for at, layout in enumerate(out):
+            results = self._executable(views[: len(out)], views[len(out) :])
+            for wanted, result in zip(out, results, strict=True):
                 # The export raises if XLA had no memory to work in.
-                ptr = data_of(capsules.export(results[at], compute._handle))
-                if ptr != layout.ptr:  # XLA may decline a donation.
-                    runtime.current.driver.copy(layout.ptr, ptr, layout.nbytes, compute._handle, compute._ordinal)
+                ptr = data_of(capsules.export(result, compute._handle))
+                if ptr != wanted:  # XLA may decline a donation.
+                    runtime.current.driver.copy(wanted, ptr, result.nbytes, compute._handle, compute._ordinal)
         finally:
             order(stream, compute)
         drop_references()  # JAX would keep the exported arrays, which do not keep their memory.
