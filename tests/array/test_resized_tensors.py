@@ -1,6 +1,8 @@
 """A tensor's memory is not reallocated under a view."""
 
 import gc
+import pickle
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -90,6 +92,30 @@ def test_plain_torch_code_that_frees_a_storage_still_compiles_whole():
 
     ud.asarray(torch.ones(1))
     assert torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(2)).tolist() == [4, 4]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_guarded_functions_can_still_be_scripted_and_pickled():
+    def function(x, y):
+        return torch.resize_as_(x, y).resize_as_(y).resize_(3)
+
+    ud.asarray(torch.ones(1))
+    assert torch.jit.script(function)(torch.ones(1), torch.ones(2)).shape == (3,)
+    for each in (torch.resize_as_, torch.Tensor.resize_, torch.UntypedStorage.resize_):
+        assert pickle.loads(pickle.dumps(each)) is each
+
+
+@pytest.mark.parametrize("tensor", ["torch:cpu"], indirect=True)
+def test_pending_work_alone_costs_no_collection(tensor, monkeypatch):
+    """A sharded model frees storages in each step, and a collection takes tenths of a second."""
+    views = [ud.asarray(tensor).__dlpack__()]
+
+    class Busy:
+        synchronize = views.clear
+
+    monkeypatch.setattr(tensor.untyped_storage()._unidev, "pending_streams", lambda: {Busy})
+    monkeypatch.setattr(resizes, "gc", SimpleNamespace(collect=lambda: pytest.fail("it collected")))
+    tensor.untyped_storage().resize_(0)
 
 
 @pytest.mark.gpu

@@ -59,11 +59,13 @@ def _is_exposed(storage: Any) -> bool:
 
 def _require_no_view(storage: Any) -> None:
     """Views that are gone must not count, though their work may be pending, or only the collector may end them."""
-    for is_thorough in (False, True):
-        if is_thorough:
-            for stream in storage._unidev.pending_streams() - {HOST}:
-                stream.synchronize()
-            gc.collect()
+
+    def finish_work() -> None:
+        for stream in storage._unidev.pending_streams() - {HOST}:
+            stream.synchronize()
+
+    for remedy in (lambda: None, finish_work, gc.collect):  # The cheapest first.
+        remedy()
         for _ in range(2):  # A view that is released may itself have been lent on.
             for backend in loaded_backends():
                 backend.drop_references()
@@ -131,6 +133,9 @@ def _guard_resizes() -> None:
     for name, owners in {"resize_": (torch.Tensor, torch.UntypedStorage), "resize_as_": (torch.Tensor, torch)}.items():
         for owner in owners:
             setattr(owner, name, guarded := guarding(getattr(owner, name)))
+            path = name if owner is torch else f"{owner.__name__}.{name}"
+            guarded.__module__, guarded.__qualname__ = "torch", path  # Where pickle looks for it.
+    torch.jit._builtins._register_builtin(torch.resize_as_, "aten::resize_as_")  # TorchScript goes by identity.
     hooks.after_import("torch._dynamo", _RESIZES, functools.partial(skip_frames, guarded))
 
 
