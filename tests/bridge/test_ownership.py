@@ -385,10 +385,15 @@ def test_a_weight_that_only_a_raw_kernel_reads_in_the_backward_pass():
 
 
 @EAGER_AND_JIT
+@pytest.mark.parametrize("earlier_modes", [(), (False,), (False, True, False)])
 @pytest.mark.parametrize("target", TORCH)
-def test_statistics_that_the_body_keeps_may_change(target, transform):
+def test_statistics_that_the_body_keeps_may_change(target, earlier_modes, transform):
     norm = torch.nn.BatchNorm1d(1).to(target.removeprefix("torch:"))
     function = ud.runs_on(target, returns=like)(lambda x: norm(x[:, None] + 1)[:, 0] + x)
+    for is_training in earlier_modes:
+        norm.train(is_training)
+        _with_jax(function, transform)()
+    norm.train()
     first, second = (_with_jax(function, transform) for _ in range(2))
     np.testing.assert_allclose([first(), second()], 1, atol=1e-3)
 

@@ -41,7 +41,7 @@ class History:
     `may_wait`.
     """
 
-    def __init__(self, name: str, roots: Mapping[Any, Any], scratch: dict[str, set[Any]], may_wait: bool) -> None:
+    def __init__(self, name: str, roots: Mapping[Any, Any], scratch: dict[Any, set[Any]], may_wait: bool) -> None:
         self._name, self._roots, self._scratch, self._may_wait = name, roots, scratch, may_wait
         self._states: dict[int, Marks] = {}
         self._latest, self._lock = 0, threading.Lock()
@@ -82,7 +82,7 @@ class History:
         return marks
 
     def _is_scratch(self, path: tuple[Any, ...]) -> bool:
-        return any(path in paths for paths in self._scratch.values())
+        return any(path in paths for paths in tuple(self._scratch.values()))
 
     @contextlib.contextmanager
     def learning(self, role: str) -> Iterator[None]:
@@ -90,11 +90,15 @@ class History:
         before = None if role in self._scratch else self._marks()
         yield
         if before is not None:
-            self._scratch[role] = {path for path, mark in self._marks().items() if before.get(path) != mark}
+            written = {path for path, mark in self._marks().items() if before.get(path) != mark}
+            self._scratch[role] = self._scratch.setdefault((role, _modes(before)), set())
+            self._scratch[role] |= written
 
     def stamp(self) -> int:
         """A number for the present state. 0 stands for one with nothing to check."""
         marks = self._marks()
+        if ("body", _modes(marks)) not in self._scratch:  # BatchNorm writes in train() alone, so learn again.
+            self._scratch.pop("body", None)
         with self._lock:
             if marks != self._states.get(self._latest, {}):
                 self._latest += 1
@@ -123,6 +127,10 @@ class History:
                 "or pass it as an argument"
             )
         return [(mark, own[path]) for path, mark in (before or {}).items() if own.get(path, mark) != mark]
+
+
+def _modes(marks: Marks) -> tuple[Any, ...]:
+    return tuple(mark for path, mark in marks.items() if path[-1] == "training" and type(mark) is str)
 
 
 def _last_name(path: tuple[Any, ...]) -> str | None:

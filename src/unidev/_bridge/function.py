@@ -62,7 +62,7 @@ class Function:
         self.vjp, self.jvp, self.vmap, self.linear = options.vjp, options.jvp, options.vmap, options.linear
         self.dtype, self.copy = DTypeRule(options.dtype), checked_copy(options.copy)
         # For `closures.History`.
-        self.scratch: dict[str, set[Any]] = {}
+        self.scratch: dict[Any, set[Any]] = {}
         # For `replay`, which keeps its captures here.
         self.replay = options.replay
         self.replays: object = None
