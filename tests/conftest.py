@@ -18,6 +18,7 @@ if WITHOUT_TORCH:
 
 import unidev.testing  # noqa: E402
 from tests.support.arrays import GPU_DEVICES, HOST_DEVICES, has_gpu  # noqa: E402
+from unidev._core import runtime  # noqa: E402
 
 collect_ignore = ["install"]  # These download packages; `make test-install` names them.
 
@@ -57,6 +58,12 @@ def _jax_on_the_host_unless_marked(request):
         jax.config.update("jax_default_device", jax.devices("cpu")[0])
         yield
         jax.config.update("jax_default_device", None)
+
+
+@pytest.fixture(autouse=True)
+def _no_check_outlives_its_test():
+    yield
+    runtime.current.pending_checks.clear()
 
 
 @pytest.fixture(params=HOST_DEVICES)

@@ -30,12 +30,6 @@ WAYS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _no_check_outlives_its_test():
-    yield
-    runtime.current.pending_checks.clear()
-
-
 def bounds(own, dtype):
     return max(np.iinfo(own).min, np.iinfo(dtype).min), min(np.iinfo(own).max, np.iinfo(dtype).max)
 

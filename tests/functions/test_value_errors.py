@@ -22,12 +22,6 @@ READS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _no_check_outlives_its_test():
-    yield
-    runtime.current.pending_checks.clear()
-
-
 @pytest.mark.parametrize(("device", "other"), PAIRS)
 @pytest.mark.parametrize("name", READS)
 def test_a_read_out_of_bounds_raises(device, other, name):
