@@ -398,6 +398,21 @@ def test_statistics_that_the_body_keeps_may_change(target, earlier_modes, transf
     np.testing.assert_allclose([first(), second()], 1, atol=1e-3)
 
 
+@EAGER_AND_JIT
+@pytest.mark.parametrize("target", TORCH)
+def test_statistics_that_a_pass_in_eval_has_read_may_not(target, transform):
+    norm = torch.nn.BatchNorm1d(1).to(target.removeprefix("torch:"))
+    function = ud.runs_on(target, returns=like)(lambda x: norm(x[:, None] + 1)[:, 0])
+    _with_jax(function, transform)()
+    norm.eval()
+    backward = _with_jax(function, transform)
+    norm.train()
+    _with_jax(function, transform)
+    norm.eval()
+    with pytest.raises((RuntimeError, ValueError), match=r"has changed|modified by an inplace"):
+        backward()
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_gpus_checksum_tells_which_tensor_has_changed(device, monkeypatch):
     from unidev._backends.torch import checksums

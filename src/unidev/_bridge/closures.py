@@ -22,6 +22,8 @@ from unidev._exchange.wrapper import Wrapper, inspected_native
 
 # A fingerprint of each array and number, by the names that lead to it.
 Marks: TypeAlias = dict[tuple[Any, ...], Any]
+# Whether each module is in `train()`. BatchNorm writes its statistics then, and otherwise depends on them.
+Modes: TypeAlias = tuple[bool, ...]
 
 _NUMBERS = frozenset((bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")))
 _MOST_STATES = 64
@@ -37,19 +39,20 @@ _CONTAINERS = (*_MAPPINGS, list, tuple, deque, set, frozenset)
 class History:
     """The states, in each forward pass of one call, of the arrays that `roots` lead to.
 
-    `scratch` has the arrays that the body and each rule write themselves, which may change. See `fingerprints` for
-    `may_wait`.
+    `scratch` has the arrays that each rule, and the body in each of its `Modes`, write themselves, which may change.
+    See `fingerprints` for `may_wait`.
     """
 
     def __init__(self, name: str, roots: Mapping[Any, Any], scratch: dict[Any, set[Any]], may_wait: bool) -> None:
         self._name, self._roots, self._scratch, self._may_wait = name, roots, scratch, may_wait
-        self._states: dict[int, Marks] = {}
+        self._states: dict[int, tuple[Modes, Marks]] = {}
         self._latest, self._lock = 0, threading.Lock()
 
-    def _marks(self) -> Marks:
-        return {path: mark for marks in self._marks_by_backend(True).values() for path, mark in marks.items()}
+    def _marks(self, modes: Modes | None) -> Marks:
+        return {path: mark for marks in self._marks_by_backend(modes, True).values() for path, mark in marks.items()}
 
-    def _marks_by_backend(self, with_numbers: bool) -> dict[Backend | None, Marks]:
+    def _marks_by_backend(self, modes: Modes | None, with_numbers: bool) -> dict[Backend | None, Marks]:
+        scratch = self._scratch_in(modes)
         arrays: defaultdict[Backend, dict[tuple[Any, ...], Any]] = defaultdict(dict)
         numbers: Marks = {}
         names = {"training"}  # torch's own code is not looked into.
@@ -62,7 +65,7 @@ class History:
                 )
             native = inspected_native(item) if isinstance(item, Wrapper) else item
             if (backend := backend_of_type[type(native)]) is not None:
-                if not self._is_scratch(path):
+                if path not in scratch:
                     arrays[backend][path] = native
             elif type(item) in _NUMBERS:
                 numbers[path] = item
@@ -77,34 +80,36 @@ class History:
         if with_numbers:  # A trainer's other attributes, such as its latest loss, may change.
             for path, table in tables:
                 numbers |= {(*path, key): table[key] for key in table.keys() & names if type(table[key]) in _NUMBERS}
-            named = [at for at in numbers if _last_name(at) in names and not self._is_scratch(at)]
+            named = [at for at in numbers if _last_name(at) in names and at not in scratch]
             marks[None] = {at: repr(numbers[at]) for at in named}
         return marks
 
-    def _is_scratch(self, path: tuple[Any, ...]) -> bool:
-        return any(path in paths for paths in tuple(self._scratch.values()))
+    def _scratch_in(self, modes: Modes | None) -> set[Any]:
+        learned = self._scratch.copy().items()
+        return set().union(*(paths for (_, its_modes), paths in learned if its_modes in (None, modes)))
 
     @contextlib.contextmanager
-    def learning(self, role: str) -> Iterator[None]:
+    def learning(self, role: str, modes: Modes | None = None) -> Iterator[None]:
         """Around a run of the body or a rule. The first shows what that one writes."""
-        before = None if role in self._scratch else self._marks()
+        before = None if (role, modes) in self._scratch else self._marks(modes)
         yield
         if before is not None:
-            written = {path for path, mark in self._marks().items() if before.get(path) != mark}
-            self._scratch[role] = self._scratch.setdefault((role, _modes(before)), set())
-            self._scratch[role] |= written
+            self._scratch[role, modes] = {path for path, mark in self._marks(modes).items() if before.get(path) != mark}
 
-    def stamp(self) -> int:
-        """A number for the present state. 0 stands for one with nothing to check."""
-        marks = self._marks()
-        if ("body", _modes(marks)) not in self._scratch:  # BatchNorm writes in train() alone, so learn again.
-            self._scratch.pop("body", None)
+    @contextlib.contextmanager
+    def forward_pass(self, memo: Memo) -> Iterator[None]:
+        """Gives `memo` a number for the state after it. 0 stands for one with nothing to check."""
+        objects = itertools.islice(objects_under(self._roots), _MOST_OBJECTS)
+        modes = tuple([item for path, item in objects if type(item) is bool and path[-1] == "training"])
+        with self.learning("body", modes):
+            yield
+        state = modes, self._marks(modes)
         with self._lock:
-            if marks != self._states.get(self._latest, {}):
+            if state != self._states.get(self._latest, ((), {})):
                 self._latest += 1
-                self._states[self._latest] = marks
+                self._states[self._latest] = state
                 self._states.pop(self._latest - _MOST_STATES, None)
-            return self._latest
+            memo.stamp = self._latest
 
     def check(self, memo: Memo, guarded: Backend | None = None) -> list[tuple[Any, Any]]:
         """Raises unless the state is the one that the forward pass of `memo` saw.
@@ -115,7 +120,8 @@ class History:
         stamp = memo.stamp if memo.read_stamp is None else self._latest if self._latest < 2 else memo.read_stamp()
         if not stamp:
             return []
-        before, by_backend = self._states.get(stamp), self._marks_by_backend(guarded is None)
+        modes, before = self._states.get(stamp, (None, None))
+        by_backend = self._marks_by_backend(modes, guarded is None)
         own = {} if guarded is None else by_backend.pop(guarded, {})
         now = {path: mark for marks in by_backend.values() for path, mark in marks.items()}
         changed = [path for path, mark in (before or {}).items() if now.get(path, mark) != mark]
@@ -127,10 +133,6 @@ class History:
                 "or pass it as an argument"
             )
         return [(mark, own[path]) for path, mark in (before or {}).items() if own.get(path, mark) != mark]
-
-
-def _modes(marks: Marks) -> tuple[Any, ...]:
-    return tuple(mark for path, mark in marks.items() if path[-1] == "training" and type(mark) is str)
 
 
 def _last_name(path: tuple[Any, ...]) -> str | None:

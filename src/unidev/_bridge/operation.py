@@ -7,7 +7,7 @@ from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
 from unidev._backends.protocol.backend import Backend, BackendDevice
-from unidev._backends.protocol.transforms import Mask, Memo, Scope, Spec, floating, has_gradient, spread, substitute
+from unidev._backends.protocol.transforms import Mask, Memo, Spec, floating, has_gradient, spread, substitute
 from unidev._bridge import rules
 from unidev._bridge.buffers import Buffers, InPlace, run_elsewhere
 from unidev._bridge.call import Call, spec_of
@@ -75,9 +75,6 @@ class Operation:
         readers = [function.body] if self.is_automatic or function.linear else []
         roots = self.call.closure_roots([*readers, function.vjp, function.jvp])
         return History(function.name, roots, function.scratch, may_wait=not function.replay)
-
-    def learning(self, role: str, memo: Memo) -> Scope:
-        return self.history.learning(role) if memo.checks else contextlib.nullcontext()
 
     def result_specs(self) -> list[Spec]:
         call = self.call

@@ -98,10 +98,8 @@ class Step:
                 operation.history.check(memo)
             results = work(arrays, frame, out, memo)
         else:
-            with operation.learning("body", memo):
+            with operation.history.forward_pass(memo) if memo.checks else contextlib.nullcontext():
                 results = work(arrays, frame, out, memo)
-            if memo.checks:
-                memo.stamp = operation.history.stamp()
         return results if self.order else operation.call.narrowed(results)
 
     def _is_recorded(self, memo: Memo | None) -> bool:
