@@ -259,14 +259,14 @@ def test_residuals_go_with_the_graph_or_its_backward_pass():
     exp = ud.runs_on("jax")(jnp.exp)
     exp(x).sum().backward()
     gc.collect()
-    before = len(jax.live_arrays())
+    before = len(jax.live_arrays("cpu"))
     gc.disable()
     try:
         totals = [exp(x).sum() for _ in range(10)]
-        assert len(jax.live_arrays()) >= before + 10
+        assert len(jax.live_arrays("cpu")) >= before + 10
         totals.pop()
         sum(totals).backward()
-        assert len(jax.live_arrays()) <= before + 1  # JAX lets go of its latest argument late.
+        assert len(jax.live_arrays("cpu")) <= before + 1  # JAX lets go of its latest argument late.
     finally:
         gc.enable()
 
