@@ -11,7 +11,6 @@ import torch
 
 import unidev as ud
 from tests.support.arrays import assert_same, make, param
-from unidev._backends.torch import resizes
 
 pytestmark = pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 
@@ -34,7 +33,7 @@ REALLOCATIONS = {
 @pytest.fixture(params=[param("torch:cpu"), param("torch:cuda:0")])
 def tensor(request, monkeypatch):
     """On the host it stays resizable when lent, as on a GPU."""
-    monkeypatch.setattr(resizes, "_forbid_resizing", lambda keeper: None)
+    monkeypatch.setattr("unidev._backends.torch.resizes._forbid_resizing", lambda keeper: None)
     return make(ONES, request.param)
 
 
@@ -114,7 +113,9 @@ def test_pending_work_alone_costs_no_collection(tensor, monkeypatch):
         synchronize = views.clear
 
     monkeypatch.setattr(tensor.untyped_storage()._unidev, "pending_streams", lambda: {Busy})
-    monkeypatch.setattr(resizes, "gc", SimpleNamespace(collect=lambda: pytest.fail("it collected")))
+    monkeypatch.setattr(
+        "unidev._backends.torch.resizes.gc", SimpleNamespace(collect=lambda: pytest.fail("it collected"))
+    )
     tensor.untyped_storage().resize_(0)
 
 
