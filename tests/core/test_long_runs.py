@@ -20,6 +20,7 @@ from unidev._core import runtime
 from unidev._core.cuda import release
 
 VALUES = np.arange(16, dtype=np.float32)
+clear_lookup_cache = sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache
 
 
 def growth(step, times, **gauges):
@@ -36,6 +37,8 @@ def growth(step, times, **gauges):
             for _ in range(count):
                 step()
             garbage = gc.collect()
+            # Python keeps up to 4,096 of the attribute names that compiled code makes anew for each lookup.
+            clear_lookup_cache()
             readings.append({name: gauge() for name, gauge in gauges.items()})
         readings[1]["objects"] += garbage
     finally:
@@ -54,6 +57,17 @@ def test_a_leak_would_be_seen():
     kept = []
     with pytest.raises(AssertionError):
         assert_flat(growth(lambda: kept.append(ud.to(VALUES, "torch")), 1000), 1000)
+
+
+def test_names_that_python_caches_are_no_leak():
+    counts = itertools.count()
+
+    def step():
+        # The cache goes by a name's address, so only names that live at once are sure to fill it.
+        for name in [f"absent_{number}" for number in range(next(counts))]:
+            assert not hasattr(VALUES, name)
+
+    assert_flat(growth(step, 100), 100)
 
 
 def test_a_million_hand_overs_on_the_host():
