@@ -4,6 +4,7 @@ Every child imports this module, so it imports no framework until one is needed.
 """
 
 import concurrent.futures
+import contextlib
 import errno
 import functools
 import multiprocessing as mp
@@ -41,7 +42,10 @@ def values_of(x):
 
 def segments(pid="self"):
     """How many mappings and descriptors of the host's shared memory a process has."""
-    names = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
+    names = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It was closed since the listing.
+            names.append(os.readlink(link))
     return Path(f"/proc/{pid}/maps").read_text().count("memfd:unidev"), sum("memfd:unidev" in name for name in names)
 
 
