@@ -60,6 +60,7 @@ def test_a_leak_would_be_seen():
 
 
 def test_names_that_python_caches_are_no_leak():
+    clear_lookup_cache()
     counts = itertools.count()
 
     def step():
